@@ -1,0 +1,33 @@
+"""Handing a graph to Inductor."""
+
+from collections.abc import Callable
+
+import torch
+
+from pyro_amp._upstream import compile_graph, inductor_has_option
+from pyro_amp.compiler.graphs import Graphs
+from pyro_amp.compiler.refusal import Refusal
+
+_OPTIONS = {
+    "size_asserts": False,  # Our guards have checked the inputs already.
+}
+
+
+def compile_main(graphs: Graphs) -> Callable:
+    examples = [
+        torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=value.device)
+        for value in graphs.main_inputs
+    ]
+    options = {name: value for name, value in _OPTIONS.items() if inductor_has_option(name)}
+    try:
+        with torch.no_grad():
+            return compile_graph(graphs.main, examples, options)
+    except Exception as error:
+        summary = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:300]}"
+        if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary:
+            raise Refusal(
+                "no working C++ compiler was found", "Install g++, or point CXX at a compiler."
+            ) from error
+        raise Refusal(
+            f"torch's compiler failed with {summary}", "A newer torch may compile it."
+        ) from error

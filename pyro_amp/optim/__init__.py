@@ -1,0 +1,93 @@
+"""Every name of `pyro.optim`, with batched updates that are whole or absent."""
+
+import torch.optim as _torch
+from pyro.optim import HorovodOptimizer, multi
+from pyro.optim.adagrad_rmsprop import AdagradRMSProp as _AdagradRMSProp
+from pyro.optim.clipped_adam import ClippedAdam as _ClippedAdam
+from pyro.optim.dct_adam import DCTAdam as _DCTAdam
+from torch.optim import lr_scheduler as _schedulers
+
+from pyro_amp.optim.amp_optim import AmpOptim
+from pyro_amp.optim.factory import factory as _factory
+from pyro_amp.optim.lr_scheduler import PyroLRScheduler
+
+PyroOptim = AmpOptim
+
+AdagradRMSProp = _factory(AmpOptim, _AdagradRMSProp)
+ClippedAdam = _factory(AmpOptim, _ClippedAdam)
+DCTAdam = _factory(AmpOptim, _DCTAdam)
+
+ASGD = _factory(AmpOptim, _torch.ASGD)
+Adadelta = _factory(AmpOptim, _torch.Adadelta)
+Adafactor = _factory(AmpOptim, _torch.Adafactor)
+Adagrad = _factory(AmpOptim, _torch.Adagrad)
+Adam = _factory(AmpOptim, _torch.Adam)
+AdamW = _factory(AmpOptim, _torch.AdamW)
+Adamax = _factory(AmpOptim, _torch.Adamax)
+Muon = _factory(AmpOptim, _torch.Muon)
+NAdam = _factory(AmpOptim, _torch.NAdam)
+RAdam = _factory(AmpOptim, _torch.RAdam)
+RMSprop = _factory(AmpOptim, _torch.RMSprop)
+Rprop = _factory(AmpOptim, _torch.Rprop)
+SGD = _factory(AmpOptim, _torch.SGD)
+SparseAdam = _factory(AmpOptim, _torch.SparseAdam)
+
+ChainedScheduler = _factory(PyroLRScheduler, _schedulers.ChainedScheduler)
+ConstantLR = _factory(PyroLRScheduler, _schedulers.ConstantLR)
+CosineAnnealingLR = _factory(PyroLRScheduler, _schedulers.CosineAnnealingLR)
+CosineAnnealingWarmRestarts = _factory(PyroLRScheduler, _schedulers.CosineAnnealingWarmRestarts)
+CyclicLR = _factory(PyroLRScheduler, _schedulers.CyclicLR)
+ExponentialLR = _factory(PyroLRScheduler, _schedulers.ExponentialLR)
+LRScheduler = _factory(PyroLRScheduler, _schedulers.LRScheduler)
+LambdaLR = _factory(PyroLRScheduler, _schedulers.LambdaLR)
+LinearLR = _factory(PyroLRScheduler, _schedulers.LinearLR)
+MultiStepLR = _factory(PyroLRScheduler, _schedulers.MultiStepLR)
+MultiplicativeLR = _factory(PyroLRScheduler, _schedulers.MultiplicativeLR)
+OneCycleLR = _factory(PyroLRScheduler, _schedulers.OneCycleLR)
+PolynomialLR = _factory(PyroLRScheduler, _schedulers.PolynomialLR)
+ReduceLROnPlateau = _factory(PyroLRScheduler, _schedulers.ReduceLROnPlateau)
+SequentialLR = _factory(PyroLRScheduler, _schedulers.SequentialLR)
+StepLR = _factory(PyroLRScheduler, _schedulers.StepLR)
+_LRScheduler = LRScheduler
+
+__all__ = [
+    "ASGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "AdagradRMSProp",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "AmpOptim",
+    "ChainedScheduler",
+    "ClippedAdam",
+    "ConstantLR",
+    "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts",
+    "CyclicLR",
+    "DCTAdam",
+    "ExponentialLR",
+    "HorovodOptimizer",
+    "LRScheduler",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "MultiplicativeLR",
+    "Muon",
+    "NAdam",
+    "OneCycleLR",
+    "PolynomialLR",
+    "PyroLRScheduler",
+    "PyroOptim",
+    "RAdam",
+    "RMSprop",
+    "ReduceLROnPlateau",
+    "Rprop",
+    "SGD",
+    "SequentialLR",
+    "SparseAdam",
+    "StepLR",
+    "multi",
+    "_LRScheduler",
+]

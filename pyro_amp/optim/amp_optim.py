@@ -1,0 +1,218 @@
+"""`AmpOptim`: a `PyroOptim` whose update is batched, and whole or absent."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pyro.optim import PyroOptim
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.utils.hooks import RemovableHandle
+
+from pyro_amp._files import StrPath, load_safely, plain, save_atomically
+from pyro_amp._finite import all_finite
+from pyro_amp._warnings import warn
+from pyro_amp.optim import arguments, clipping
+from pyro_amp.optim.batches import Plan, layout_problem
+from pyro_amp.optim.registry import Registry
+from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS, ScalerTarget, SkipCounter
+from pyro_amp.optim.state import optimizer_of
+
+Options = dict[str, Any] | Callable[..., dict[str, Any]]
+
+
+@dataclass
+class _Routine:
+    """What was worked out for the last call, and holds while calls look the same."""
+
+    given: list[int]
+    params: list[Tensor]
+    status: list[Any] | None = None
+    steppers: list[Any] | None = None
+    limits: list[dict[str, float]] | None = None
+    plan: Plan | None = None
+
+
+class AmpOptim(PyroOptim):
+    """Wraps a torch optimizer class for parameters that appear while a model runs.
+
+    Args:
+        optim_constructor: A torch optimizer class, or a function that makes an optimizer.
+        optim_args: Its options, or a function from a parameter's name to its options.
+        clip_args: Any of `clip_global_norm`, `clip_norm` and `clip_value`, or such a function.
+        max_consecutive_skips: Raise `FloatingPointError` once this many steps in a row had
+            non-finite gradients. None never raises.
+    """
+
+    def __init__(
+        self,
+        optim_constructor: Callable,
+        optim_args: Options,
+        clip_args: Options | None = None,
+        *,
+        max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+    ) -> None:
+        clip_args = {} if clip_args is None else clip_args
+        arguments.check_dict_or_callable(optim_args, "optim_args", "{'lr': 0.01}")
+        arguments.check_dict_or_callable(clip_args, "clip_args", "{'clip_norm': 10.0}")
+        if isinstance(optim_args, dict):
+            arguments.check_constructor_keys(optim_constructor, optim_args)
+        if isinstance(clip_args, dict):
+            clipping.checked_limits(clip_args)
+        self._start_afresh()
+        PyroOptim.__init__(self, optim_constructor, optim_args, clip_args)
+        self._skips = SkipCounter(max_consecutive_skips)
+
+    def _start_afresh(self) -> None:
+        self._registry = Registry()
+        self._hooks: OrderedDict[int, Callable[[str, Tensor], object]] = OrderedDict()
+        self._routine: _Routine | None = None
+        self._scaler_target = ScalerTarget()
+        self._whole_norms: clipping.WholeNorms | None = None
+
+    @property
+    def optim_objs(self) -> dict[Tensor, Any]:
+        """Each parameter's own torch optimizer, or scheduler. Changes to one take effect."""
+        return self._registry.steppers
+
+    @optim_objs.setter
+    def optim_objs(self, steppers: dict[Tensor, Any]) -> None:
+        self._registry.steppers = steppers
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last call changed nothing, because a gradient was not finite."""
+        return self._skips.last_was_skipped
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many calls have been skipped."""
+        return self._skips.total
+
+    def register_param_hook(self, fn: Callable[[str, Tensor], object]) -> RemovableHandle:
+        """Call `fn(name, param)` once for each parameter, before its first update.
+
+        Parameters that are known already are passed at once. `.remove()` the result to stop.
+        """
+        names = self._registry.names
+        for param in sorted([*self.optim_objs, *self._registry.parked], key=names.__getitem__):
+            fn(names[param], param)
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = fn
+        return handle
+
+    def __call__(
+        self,
+        params: Iterable[Tensor],
+        *args: Any,
+        grad_scaler: GradScaler | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Unscale, clip and update `params`; or, if any gradient is not finite, change nothing.
+
+        With a `grad_scaler`, call its `update()` afterwards as usual. Other arguments go to each
+        parameter's `step`, as in Pyro.
+        """
+        if args and isinstance(args[0], GradScaler):
+            grad_scaler, args = args[0], args[1:]
+        routine = self._routine_for(params)
+        params = [p for p in routine.params if p.requires_grad]
+        searching = False
+        if grad_scaler is not None and grad_scaler.is_enabled():
+            searching = self._scaler_target.unscale(grad_scaler, params)
+        grads = [p.grad for p in params]
+        if not all_finite([grad for grad in grads if grad is not None]):
+            self._skips.reject({self._registry.names[p]: p for p in params}, searching)
+            return
+        status = [grad if grad is None else grad.is_sparse for grad in grads]
+        if status != routine.status or routine.steppers != list(map(self.optim_objs.get, params)):
+            params = self._prepare(routine, params)
+        if routine.limits is not None:
+            clipping.clip(params, routine.limits, self._whole_norms)
+        if args or kwargs:
+            for param in params:
+                optimizer_of(self.optim_objs[param]).step(*args, **kwargs)
+        else:
+            if routine.plan is None or not routine.plan.is_current():
+                routine.plan = Plan([optimizer_of(self.optim_objs[p]) for p in params], params)
+            routine.plan.step()
+        self._skips.accept()
+
+    def _routine_for(self, params: Iterable[Tensor]) -> _Routine:
+        listed = [params] if isinstance(params, Tensor) else list(params)
+        given = list(map(id, listed))
+        if self._routine is None or self._routine.given != given:
+            ordered = self._registry.in_name_order(listed, not isinstance(params, set | frozenset))
+            self._registry.park_the_departed(ordered)
+            self._routine = _Routine(given, ordered)
+        return self._routine
+
+    def _prepare(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
+        """Meet new parameters, and refuse now what would fail halfway through the update."""
+        names = self._registry.names
+        for param in self._registry.admit(params, self._get_optim, self._limits_for):
+            for hook in list(self._hooks.values()):
+                hook(names[param], param)
+        params = [p for p in params if p.requires_grad]  # A hook may freeze one.
+        steppers = [self.optim_objs[p] for p in params]
+        for param, optimizer in zip(params, map(optimizer_of, steppers)):
+            if param.grad is not None and (problem := layout_problem(optimizer, param.grad)):
+                raise ValueError(f"Cannot update {names[param]!r}: {problem}.")
+        limits = [self._registry.limits[p] for p in params]
+        routine.status = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
+        routine.steppers, routine.plan = steppers, None
+        routine.limits = limits if any(limits) else None
+        return params
+
+    def _get_optim_args(self, param: Any) -> dict[str, Any]:
+        name = self._registry.names.get(param) or "unnamed"
+        options = arguments.per_parameter(self.pt_optim_args, name, "optim_args")
+        if options is not self.pt_optim_args:
+            arguments.check_constructor_keys(self.pt_optim_constructor, options)
+        return options
+
+    def _limits_for(self, name: str) -> dict[str, float]:
+        clip_args = arguments.per_parameter(self.pt_clip_args, name, "clip_args")
+        return clipping.checked_limits(clip_args)
+
+    def get_state(self) -> dict[str, dict]:
+        """A copy of the state of every parameter by name, in Pyro's format."""
+        return copy.deepcopy(self._registry.get_state())
+
+    def set_state(self, state_dict: dict[str, dict]) -> None:
+        """Take state from `get_state`, ours or Pyro's, for known and future parameters."""
+        if not isinstance(state_dict, dict) or not all(
+            isinstance(state, dict) and ("param_groups" in state or "scheduler" in state)
+            for state in state_dict.values()
+        ):
+            raise ValueError("This is not optimizer state. Pass what `get_state` or `save` gave.")
+        if None in state_dict:
+            warn("Ignoring optimizer state that Pyro saved without a name; it fits no parameter.")
+            state_dict = {name: state for name, state in state_dict.items() if name is not None}
+        self._registry.set_state(state_dict, self._get_optim)
+        self._routine = None
+
+    def save(self, filename: StrPath) -> None:
+        """Write the state. If that fails or is killed, an earlier file stays whole."""
+        save_atomically(plain(self._registry.get_state()), filename)
+
+    def load(self, filename: StrPath, map_location: Any = None, weights_only: bool = True) -> None:
+        """Read state. `weights_only=False` also opens files that run code: trust them first."""
+        state = load_safely(filename, map_location, weights_only)
+        try:
+            self.set_state(state)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {filename}: {error}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """State travels by name, as in a file. Hooks stay behind, as with torch's optimizers."""
+        live = ("_registry", "_hooks", "_routine", "_scaler_target", "_whole_norms")
+        state = {key: value for key, value in vars(self).items() if key not in live}
+        return {**state, "_saved": self.get_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+        self._registry.waiting = vars(self).pop("_saved")

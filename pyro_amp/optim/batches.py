@@ -1,0 +1,128 @@
+"""Stepping many one-tensor optimizers together.
+
+As in Pyro, every parameter has a torch optimizer of its own, which holds its options and state.
+Those whose options agree are stepped as one batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from pyro.optim.adagrad_rmsprop import AdagradRMSProp
+from pyro.optim.clipped_adam import ClippedAdam
+from pyro.optim.dct_adam import DCTAdam
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pyro_amp._upstream import has_step_hooks
+from pyro_amp.optim.kernels import KERNELS
+
+# In these, no tensor's update depends on which others share its optimizer.
+_TORCH_NAMES = (
+    "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD "
+    "SparseAdam"
+)
+SEPARABLE = frozenset(
+    [getattr(torch.optim, name) for name in _TORCH_NAMES.split()]
+    + [AdagradRMSProp, ClippedAdam, DCTAdam]
+)
+_TAKES_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+
+
+def layout_problem(optimizer: Optimizer, grad: Tensor) -> str | None:
+    """Why this optimizer would fail on this gradient, halfway through an update."""
+    kind = type(optimizer)
+    if kind is torch.optim.SparseAdam and not grad.is_sparse:
+        return "SparseAdam needs sparse gradients; use Adam"
+    if grad.is_sparse and kind in SEPARABLE:
+        if kind not in _TAKES_SPARSE:
+            return f"{kind.__name__} needs dense gradients; use SparseAdam, SGD or Adagrad"
+        if optimizer.param_groups[0].get("weight_decay"):
+            return "weight decay needs dense gradients; set weight_decay=0"
+    return None
+
+
+class Batch:
+    """Optimizers of one separable class and equal options, over tensors of one kind."""
+
+    def __init__(self, optimizers: list[Optimizer], params: list[Tensor], fusable: bool) -> None:
+        self.optimizers, self.params = optimizers, params
+        self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
+        self._kernel = KERNELS.get(type(optimizers[0])) if fusable else None
+
+    def is_current(self) -> bool:
+        """Schedulers and users change options in place."""
+        return [optimizer.param_groups[0] for optimizer in self.optimizers] == self._groups
+
+    def step(self) -> None:
+        options = self._groups[0].copy()
+        states = [optimizer.state[p] for optimizer, p in zip(self.optimizers, self.params)]
+        if not self._step_fused(options, states):
+            self._step_together(options, states)
+        if options.get("lr") is not self._groups[0].get("lr"):
+            for optimizer, group in zip(self.optimizers, self._groups):  # The rate decayed.
+                optimizer.param_groups[0]["lr"] = group["lr"] = options["lr"]
+
+    def _step_fused(self, options: dict[str, Any], states: list[dict]) -> bool:
+        if self._kernel is None or not all(map(Tensor.is_contiguous, self.params)):
+            return False
+        grads: list[Any] = [p.grad for p in self.params]
+        if not all(map(Tensor.is_contiguous, grads)):
+            return False
+        with torch.set_grad_enabled(False):
+            return self._kernel(options, self.params, grads, states)
+
+    def _step_together(self, options: dict[str, Any], states: list[dict]) -> None:
+        """Run the class's own `step` once, on a stand-in that shares everyone's state."""
+        first = self.optimizers[0]
+        stand_in = object.__new__(type(first))
+        vars(stand_in).update(vars(first))
+        options["params"] = self.params
+        stand_in.param_groups = [options]
+        stand_in.state = defaultdict(dict, zip(self.params, states))
+        type(first).step(stand_in)
+
+
+def _batch_key(optimizer: Optimizer, param: Tensor) -> Hashable | None:
+    """Equal for those that can share a batch; None for one that must step alone."""
+    if type(optimizer) not in SEPARABLE or param.grad is None or has_step_hooks(optimizer):
+        return None
+    options = optimizer.param_groups[0].copy()
+    if len(options.pop("params")) != 1 or len(optimizer.param_groups) != 1:
+        return None
+    if options.get("differentiable") or options.get("capturable"):
+        return None
+    values = tuple(tuple(v) if isinstance(v, list) else v for v in options.values())
+    flat = (*values, *options.get("betas", ()))
+    if not all(isinstance(v, float | int | str | tuple | None) for v in flat):
+        return None
+    fusable = (
+        param.dtype in (torch.float32, torch.float64)
+        and (param.is_cpu or param.is_cuda)
+        and param.is_contiguous()
+        and param.grad.is_contiguous()
+    )
+    return fusable, type(optimizer), param.dtype, param.device, tuple(options), values
+
+
+class Plan:
+    """How to step one list of parameters, valid while their options stay as they are."""
+
+    def __init__(self, optimizers: list[Optimizer], params: list[Tensor]) -> None:
+        members: dict[Any, tuple[list, list]] = defaultdict(lambda: ([], []))
+        for optimizer, param in zip(optimizers, params):
+            batch_optimizers, batch_params = members[_batch_key(optimizer, param)]
+            batch_optimizers.append(optimizer)
+            batch_params.append(param)
+        self._alone = members.pop(None, ([], []))[0]
+        self._batches = [Batch(*member, fusable=key[0]) for key, member in members.items()]
+
+    def is_current(self) -> bool:
+        return all(map(Batch.is_current, self._batches))
+
+    def step(self) -> None:
+        for optimizer in self._alone:
+            optimizer.step()
+        for batch in self._batches:
+            batch.step()

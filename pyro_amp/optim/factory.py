@@ -1,0 +1,34 @@
+"""Turns a torch class into a function such as `Adam(optim_args, clip_args)`."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from pyro_amp.optim.amp_optim import AmpOptim, Options
+from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
+
+Wrapper = TypeVar("Wrapper", bound=AmpOptim, covariant=True)
+
+
+class Factory(Protocol[Wrapper]):
+    def __call__(
+        self,
+        optim_args: Options,
+        clip_args: Options | None = None,
+        *,
+        max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+    ) -> Wrapper: ...
+
+
+def factory(wrapper: Callable[..., Wrapper], wrapped: type) -> Factory[Wrapper]:
+    def make(
+        optim_args: Options,
+        clip_args: Options | None = None,
+        *,
+        max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+    ) -> Wrapper:
+        return wrapper(wrapped, optim_args, clip_args, max_consecutive_skips=max_consecutive_skips)
+
+    make.__module__ = "pyro_amp.optim"
+    make.__name__ = make.__qualname__ = wrapped.__name__
+    make.__doc__ = f"`{wrapped.__module__}.{wrapped.__name__}` for Pyro. See `{wrapper.__name__}`."
+    return make

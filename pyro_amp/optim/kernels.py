@@ -1,0 +1,130 @@
+"""One fused call for many tensors, on state kept in the layout of the stock optimizers.
+
+Each kernel returns False, having changed nothing, where it does not apply.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import torch
+from pyro.optim.clipped_adam import ClippedAdam
+from torch import Tensor
+
+from pyro_amp import _upstream as upstream
+from pyro_amp._finite import one
+
+Kernel = Callable[[dict[str, Any], list[Tensor], list[Tensor], list[dict]], bool]
+
+
+def _columns(params: list[Tensor], states: list[dict], *keys: str) -> list[list[Tensor]] | None:
+    """A list of state tensors for each key, if all exist and line up with their parameters.
+
+    Fused kernels walk raw memory, and would silently mix up elements of other layouts.
+    """
+    try:
+        columns = [list(map(itemgetter(key), states)) for key in keys]
+        sizes = list(map(Tensor.numel, params))
+        for column in columns:
+            if list(map(Tensor.numel, column)) != sizes:
+                return None
+            if not all(map(Tensor.is_contiguous, column)):
+                return None
+    except (KeyError, TypeError):  # Before the first step, state is absent or None.
+        return None
+    return columns
+
+
+def adam(options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict]) -> bool:
+    extra = ("max_exp_avg_sq",) if options["amsgrad"] else ()
+    columns = _columns(params, states, "exp_avg", "exp_avg_sq", *extra)
+    if columns is None:
+        return False
+    steps = [state["step"] for state in states]
+    upstream.foreach_add(steps, one(steps[0].device), alpha=1.0)
+    if not params[0].is_cpu:  # Counts stay on the host, as in stock checkpoints.
+        steps = list(torch.stack(steps).to(params[0].device, non_blocking=True).unbind())
+    kernel = upstream.fused_adamw if options["decoupled_weight_decay"] else upstream.fused_adam
+    kernel(
+        params,
+        grads,
+        columns[0],
+        columns[1],
+        columns[2] if extra else [],
+        steps,
+        lr=options["lr"],
+        beta1=options["betas"][0],
+        beta2=options["betas"][1],
+        weight_decay=options["weight_decay"],
+        eps=options["eps"],
+        amsgrad=options["amsgrad"],
+        maximize=options["maximize"],
+    )
+    return True
+
+
+def sgd(options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict]) -> bool:
+    columns = _columns(params, states, "momentum_buffer") if options["momentum"] else [[]]
+    if columns is None:
+        return False
+    upstream.fused_sgd(
+        params,
+        grads,
+        columns[0],
+        lr=options["lr"],
+        momentum=options["momentum"],
+        dampening=options["dampening"],
+        weight_decay=options["weight_decay"],
+        nesterov=options["nesterov"],
+        maximize=options["maximize"],
+        is_first_step=False,
+    )
+    return True
+
+
+def clipped_adam(
+    options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict]
+) -> bool:
+    columns = _columns(params, states, "exp_avg", "exp_avg_sq")
+    if columns is None or options["centered_variance"]:
+        return False
+    options["lr"] *= options["lrd"]
+    upstream.foreach_clamp_min(grads, -options["clip_norm"])
+    upstream.foreach_clamp_max(grads, options["clip_norm"])
+    by_step = defaultdict(list)
+    for index, state in enumerate(states):
+        state["step"] += 1
+        by_step[state["step"]].append(index)
+    beta1, beta2 = options["betas"]
+    for step, indices in by_step.items():
+        count = torch.full((), step, dtype=torch.float32, device=params[0].device)
+        values, slopes, means, squares = (
+            [column[i] for i in indices] for column in (params, grads, *columns)
+        )
+        upstream.fused_adam(
+            values,
+            slopes,
+            means,
+            squares,
+            [],
+            [count] * len(indices),
+            lr=options["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=options["weight_decay"],
+            # Pyro adds eps before the bias correction, and torch after it.
+            eps=options["eps"] / math.sqrt(1 - beta2**step),
+            amsgrad=False,
+            maximize=False,
+        )
+    return True
+
+
+KERNELS: dict[type, Kernel] = {
+    torch.optim.Adam: adam,
+    torch.optim.AdamW: adam,
+    torch.optim.SGD: sgd,
+    ClippedAdam: clipped_adam,
+}

@@ -1,0 +1,52 @@
+"""Learning-rate schedules for parameters that appear while a model runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyro.optim
+
+from pyro_amp.optim.amp_optim import AmpOptim, Options
+from pyro_amp.optim.arguments import check_constructor_keys
+from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
+
+
+class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
+    """An `AmpOptim` that gives each parameter a torch scheduler.
+
+    `optim_args` holds the torch class under "optimizer", its options under "optim_args", and the
+    scheduler's options beside them.
+    """
+
+    def __init__(
+        self,
+        scheduler_constructor: Callable,
+        optim_args: dict[str, Any],
+        clip_args: Options | None = None,
+        *,
+        max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+    ) -> None:
+        if not isinstance(optim_args, dict) or not {"optimizer", "optim_args"} <= optim_args.keys():
+            raise ValueError(
+                "A scheduler takes a dict with the keys 'optimizer' and 'optim_args', such as "
+                "{'optimizer': torch.optim.Adam, 'optim_args': {'lr': 0.01}, 'gamma': 0.9}."
+            )
+        self.pt_scheduler_constructor = scheduler_constructor
+        self.kwargs = dict(optim_args)
+        optimizer, options = self.kwargs.pop("optimizer"), self.kwargs.pop("optim_args")
+        if getattr(optimizer, "__module__", "").startswith(
+            ("pyro_amp.optim", "pyro.optim.pytorch")
+        ):
+            raise TypeError("'optimizer' must be a torch class, such as torch.optim.Adam.")
+        check_constructor_keys(scheduler_constructor, self.kwargs)
+        super().__init__(optimizer, options, clip_args, max_consecutive_skips=max_consecutive_skips)
+
+    def _get_optim(self, params: Any) -> Any:
+        optimizer = self.pt_optim_constructor([params], **self._get_optim_args(params))
+        return self.pt_scheduler_constructor(optimizer, **self.kwargs)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        """Advance every parameter's schedule. Takes what the torch scheduler's `step` takes."""
+        parked = [entry.stepper for entry in self._registry.parked.values()]
+        for scheduler in [*self.optim_objs.values(), *parked]:
+            scheduler.step(*args, **kwargs)
+        self._registry.defer_schedule_step(args, kwargs)

@@ -1,0 +1,78 @@
+"""One parameter's optimizer state, in Pyro's format."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pyro_amp._upstream import mark_stepped
+from pyro_amp.optim.batches import SEPARABLE
+
+# Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.
+MISSED = "missed_steps"
+
+
+def optimizer_of(stepper: Any) -> Optimizer:
+    """`stepper` is an optimizer, or a scheduler around one."""
+    return getattr(stepper, "optimizer", stepper)
+
+
+def state_of(stepper: Any) -> dict[str, Any]:
+    if optimizer_of(stepper) is stepper:
+        return stepper.state_dict()
+    return {"scheduler": stepper.state_dict(), "optimizer": stepper.optimizer.state_dict()}
+
+
+def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) -> None:
+    optimizer = optimizer_of(stepper)
+    state = copy.deepcopy(state)  # torch would go on writing into the caller's tensors.
+    problem = f"The saved optimizer state of {name!r}"
+    if ("scheduler" in state) != (optimizer is not stepper):
+        had = "with" if "scheduler" in state else "without"
+        raise ValueError(f"{problem} was made {had} a scheduler. Load it into the same kind.")
+    # Filling in defaults, as torch does on loading, fails on another optimizer's state.
+    wrong_kind = ValueError(
+        f"{problem} is not that of a {type(optimizer).__name__}. Use the optimizer that saved it."
+    )
+    try:
+        optimizer.load_state_dict(state.get("optimizer", state))
+    except KeyError as error:
+        raise wrong_kind from error
+    if not optimizer.defaults.keys() - {"differentiable"} <= optimizer.param_groups[0].keys():
+        raise wrong_kind
+    if type(optimizer) in SEPARABLE and not hasattr(param, "_pyro_dct_dim"):
+        for key, value in optimizer.state.get(param, {}).items():
+            is_moment = isinstance(value, Tensor) and value.dim() and not key.endswith("_var")
+            if is_moment and value.shape != param.shape:
+                raise ValueError(
+                    f"{problem} has shape {tuple(value.shape)}, but the parameter has "
+                    f"{tuple(param.shape)}. Load the state that was saved with this model."
+                )
+    if optimizer is not stepper:
+        stepper.load_state_dict(state["scheduler"])
+        mark_stepped(optimizer)
+        for args, kwargs in state.get(MISSED, ()):
+            stepper.step(*args, **kwargs)
+
+
+@dataclass
+class Parked:
+    """An optimizer cut loose from its parameter, so that it does not keep that alive."""
+
+    stepper: Any
+    limits: dict[str, float]
+    state: dict | None = None
+
+    def detach(self, param: Tensor) -> "Parked":
+        optimizer = optimizer_of(self.stepper)
+        optimizer.param_groups[0]["params"] = []
+        self.state = optimizer.state.pop(param, None)
+        return self
+
+    def attach(self, param: Tensor) -> None:
+        optimizer = optimizer_of(self.stepper)
+        optimizer.param_groups[0]["params"] = [param]
+        if self.state is not None:
+            optimizer.state[param] = self.state

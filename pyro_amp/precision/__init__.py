@@ -1,0 +1,1 @@
+"""Which operations run in low precision, and the float16 loss scale."""

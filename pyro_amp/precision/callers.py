@@ -1,0 +1,57 @@
+"""What the call stack says about a product: who asked for it, and whether it will run again."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch.distributions import Distribution, Transform
+
+from pyro_amp._upstream import inside_custom_function, wrap_checkpoint_recompute
+
+PolicyMaker = Callable[[], AbstractContextManager]
+_DISTRIBUTION_METHODS = frozenset(
+    ["__init__", "sample", "rsample", "log_prob", "score_parts", "entropy"]
+    + ["_call", "_inverse", "log_abs_det_jacobian"]
+)
+
+
+@dataclass
+class _Recompute:
+    """A checkpointed function, to be run again in the precision it first ran in."""
+
+    function: Callable
+    make_policy: PolicyMaker
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.make_policy():
+            return self.function(*args, **kwargs)
+
+
+def _is_distribution_code(frame: FrameType) -> bool:
+    code = frame.f_code
+    # Names first: reading a frame's locals keeps them alive.
+    if code.co_name not in _DISTRIBUTION_METHODS or code.co_varnames[:1] != ("self",):
+        return False
+    return isinstance(frame.f_locals.get("self"), Distribution | Transform)
+
+
+def callers_allow(make_policy: PolicyMaker) -> bool:
+    """Whether a product may run low here. If so, any recomputation of it will run low too."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _Recompute.__call__.__code__:
+        if _is_distribution_code(frame):
+            return False
+        frames.append(frame)
+        frame = frame.f_back
+    is_recomputing = frame is not None
+
+    def wrap(function: Callable) -> Callable:
+        return function if isinstance(function, _Recompute) else _Recompute(function, make_policy)
+
+    checkpoints = [wrap_checkpoint_recompute(frame, wrap) for frame in frames]
+    # Another library's checkpoint would recompute in float32, so its first pass must match.
+    return is_recomputing or any(checkpoints) or not inside_custom_function()
