@@ -126,7 +126,7 @@ def user_classes(value: Any) -> list[type]:
 
 
 def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """Every module that `roots` can reach, by a path of variable names that is the same each run."""
+    """Every module that `roots` can reach, by a path of names that is the same each run."""
     found: dict[str, nn.Module] = {}
     seen: dict[int, Any] = {}
     pending = deque(roots.items())

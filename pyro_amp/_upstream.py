@@ -23,7 +23,7 @@ compute_log_r = _compute_log_r
 compute_dice_elbo = _compute_dice_elbo
 
 # The handlers now active: a compiled step cannot obey those it was not captured under.
-HANDLER_STACK = _PYRO_STACK
+HANDLER_STACK: list[Any] = _PYRO_STACK
 # What `handler(fn)` returns; pickle cannot rebuild it unaided.
 HandlerWrapper = _bound_partial
 
@@ -50,7 +50,7 @@ tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict) -> Callable:
+def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], options: dict) -> Callable:
     """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need."""
     from torch._inductor import standalone_compile  # Takes seconds to import.
 
@@ -141,6 +141,11 @@ def store_param(name: str, leaf: Tensor, constraint: Constraint) -> None:
     store._param_to_name[leaf] = name
 
 
+def waiting_state(optim: Any) -> dict[str, Any]:
+    """State loaded into a stock `PyroOptim` and not yet used, which its `get_state` omits."""
+    return optim._state_waiting_to_be_consumed
+
+
 def subsample_marks(leaf: Tensor) -> dict[int, Tensor]:
     """The rows last subsampled from a parameter, which plates note for `DCTAdam`."""
     return getattr(leaf, "_pyro_subsample", {})
@@ -169,9 +174,12 @@ def pyro_context(module: nn.Module) -> Any:
 
 # Keys of `vars(module)`. The public iterators are too slow for per-call use, and drop ties.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+NON_PERSISTENT = "_non_persistent_buffers_set"
 # An RNN keeps a second list of its weights.
 RNN_NAMES, RNN_WEIGHTS, RNN_REFS = "_flat_weights_names", "_flat_weights", "_flat_weight_refs"
 # An autoguide holds its model under this key, and erases it when pickled.
 GUIDE_MODEL = "_model"
 # What Pyro's modules and handlers note down during a run, as opposed to their settings.
 BOOKKEEPING = frozenset({"_pyro_context", "_prototype_frames"})
+# The dicts in which the param store keeps everything.
+STORE_DICTS = ("_params", "_param_to_name", "_constraints")

@@ -27,6 +27,10 @@ def check_dtype(dtype: Any) -> None:
         )
 
 
+def _noting_nan(loss: Any) -> float:
+    return loss if loss == loss else warn_if_nan(loss, "loss")
+
+
 class AmpELBO(ELBO):
     """What the three ELBOs share.
 
@@ -88,9 +92,7 @@ class AmpELBO(ELBO):
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """An estimate of the negative ELBO."""
         problem = Problem(self, model, guide, args, kwargs)
-        loss = float(torch_item(self._ordinary.evaluate(problem)[0]))
-        warn_if_nan(loss, "loss")
-        return loss
+        return _noting_nan(float(torch_item(self._ordinary.evaluate(problem)[0])))
 
     def differentiable_loss(
         self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
@@ -108,9 +110,7 @@ class AmpELBO(ELBO):
         """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
         problem = Problem(self, model, guide, args, kwargs)
         loss = self._compiled(problem)[0] if self.compile else self._ordinary.accumulate(problem)
-        if loss != loss:
-            warn_if_nan(loss, "loss")
-        return loss
+        return _noting_nan(loss)
 
     def _loss_and_usage(
         self, model: Callable, guide: Callable, args: tuple, kwargs: dict, plate: str | None = None

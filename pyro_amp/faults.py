@@ -35,6 +35,14 @@ def _log_probs(site: Any) -> Iterator[Tensor]:
             yield scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
 
 
+def _arguments(fn: Any) -> Iterator[Tensor]:
+    for value in getattr(fn, "__dict__", {}).values():
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, torch.distributions.Distribution):
+            yield from _arguments(value)
+
+
 def _describe(log: _SiteLog) -> str | None:
     for name, param in log.params.items():
         if not all_finite([param.detach().clone()]):
@@ -42,11 +50,13 @@ def _describe(log: _SiteLog) -> str | None:
     for site in log.sites:
         name, value = site["name"], site["value"]
         if value is None:
-            return f"site {name!r} could not be sampled"
-        try:
-            is_finite = all(log_prob.isfinite() for log_prob in _log_probs(site))
-        except (ValueError, RuntimeError, IndexError):
-            return f"site {name!r} could not be scored"
+            is_at_fault = not all(tensor.isfinite().all() for tensor in _arguments(site["fn"]))
+            return (
+                f"site {name!r} has a distribution with non-finite arguments"
+                if is_at_fault
+                else None
+            )
+        is_finite = all(log_prob.isfinite() for log_prob in _log_probs(site))
         if not is_finite:
             if isinstance(value, Tensor) and not value.isfinite().all():
                 kind = "observed" if site["is_observed"] else "sampled"
@@ -82,7 +92,7 @@ def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) 
             except (ValueError, RuntimeError):
                 pass  # The sites up to the failure tell the story.
             return _describe(log)
-        except RuntimeError:  # Some graphs cannot be differentiated site by site.
+        except (ValueError, RuntimeError, IndexError):  # The trouble is of another kind.
             return None
         finally:
             buffers.restore()

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from pyro_amp._upstream import stored_params
 
 
 def leaves_of(output: Tensor) -> list[Tensor]:
@@ -41,6 +43,18 @@ class GradientStash:
         for leaf in leaves:
             if leaf not in self._held:
                 self._held[leaf], leaf.grad = leaf.grad, None
+
+    def hold_all(self, output: Tensor, modules: Iterable[nn.Module]) -> None:
+        """Hold all that `output.backward()` can reach, given the modules that computed it."""
+        self.hold(leaves_of(output))
+        # A reentrant checkpoint hides its leaves from the graph.
+        self.hold(param for module in modules for param in module.parameters(recurse=False))
+        self.hold(stored_params().values())
+
+    def include(self, leaves: Iterable[Tensor]) -> None:
+        """Count the gradients of leaves that did not exist at `hold` as new."""
+        for leaf in leaves:
+            self._held.setdefault(leaf, None)
 
     def new_gradients(self) -> list[Tensor]:
         return [leaf.grad for leaf in self._held if leaf.grad is not None]

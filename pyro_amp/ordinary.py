@@ -16,7 +16,7 @@ from pyro_amp._finite import all_finite
 from pyro_amp._upstream import any_autocast_enabled, stored_params, tree_leaves
 from pyro_amp._warnings import warn
 from pyro_amp.buffers import BufferLog
-from pyro_amp.gradients import GradientStash, leaves_of
+from pyro_amp.gradients import GradientStash
 from pyro_amp.params import leaf_of
 from pyro_amp.precision.devices import LOW_DTYPES, float16_is_possible
 from pyro_amp.precision.loss_scale import LossScale
@@ -151,12 +151,8 @@ class OrdinaryStep:
             has_params = any(s["type"] == "param" for trace in pair for s in trace.nodes.values())
             if not (has_params and getattr(surrogate, "requires_grad", False)):
                 continue
-            if stashes:
-                # A reentrant checkpoint hides its leaves from the graph.
-                hidden = [p for module in policy.modules for p in module.parameters(False)]
-                leaves = [*leaves_of(surrogate), *hidden, *stored_params().values()]
-                for stash in stashes:
-                    stash.hold(leaves)
+            for stash in stashes:
+                stash.hold_all(surrogate, policy.modules)
             if factor is None:
                 factor = scale if scale is not None and policy.used_float16 else 1.0
             (surrogate if factor == 1 else surrogate * factor).backward(retain_graph=retain)

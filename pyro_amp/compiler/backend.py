@@ -10,6 +10,7 @@ from pyro_amp.compiler.refusal import Refusal
 
 _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
+    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add, for polynomials.
 }
 
 

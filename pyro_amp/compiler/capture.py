@@ -146,7 +146,8 @@ class Capturer:
                 raise
         accepted = replace(wanted, arguments=[], links=[])
         recording = attempt(accepted)
-        for number in [*wanted.arguments, *wanted.links]:
+        numbers: list[str | Link] = [*wanted.arguments, *wanted.links]
+        for number in numbers:
             if isinstance(number, str):
                 trial = replace(accepted, arguments=[*accepted.arguments, number])
             else:

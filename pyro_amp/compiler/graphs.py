@@ -95,7 +95,10 @@ def _add_costly(builder: _Builder, op: Operation, may_be_negative: bool) -> None
         function = _SPECIAL[op.func][may_be_negative]
     result = function(x)
     if tuple(shape) != value.shape:
-        result = result.expand(value.shape).clone(memory_format=torch.contiguous_format)
+        # Given `expand`, Inductor would move the work back into the large loop.
+        strides = torch.empty(shape, device="meta").expand(value.shape).stride()
+        result = result.contiguous().as_strided(value.shape, strides)
+        result = result.clone(memory_format=torch.contiguous_format)
     builder.nodes[op.result] = result.node
 
 

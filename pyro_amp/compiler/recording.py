@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 def _observations_in_support(trace: Trace) -> Iterator[Tensor]:
     for name in trace.observation_nodes:
         site = trace.nodes[name]
-        fn = site["fn"]
+        fn: Any = site["fn"]
         if not isinstance(fn, Unit | MaskedDistribution) and isinstance(site["value"], Tensor):
             try:
                 if fn.support is not None and not is_dependent(fn.support):

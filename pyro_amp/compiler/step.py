@@ -53,6 +53,10 @@ def _only_collects_params(handler: Any) -> bool:
     return type(handler) is TraceMessenger and handler.param_only
 
 
+def _is_harmless(handler: Any) -> bool:
+    return _only_collects_params(handler) or getattr(handler, "acts_on_new_params_only", False)
+
+
 class CompiledStep:
     def __init__(self, ordinary: OrdinaryStep) -> None:
         self._ordinary = ordinary
@@ -87,7 +91,7 @@ class CompiledStep:
 
     def _step(self, problem: Problem, plate: str | None) -> Result:
         self._allowance = min(self._allowance + 1 / STEPS_PER_CAPTURE, CAPTURES_AT_ONCE)
-        if not all(map(_only_collects_params, HANDLER_STACK)):
+        if not all(map(_is_harmless, HANDLER_STACK)):
             cause = "the step runs inside a Pyro handler"
             return self._fall_back(
                 problem, Refusal(cause, "Wrap the model or guide in it instead.")
@@ -145,7 +149,7 @@ class CompiledStep:
             self._ordinary.loss_scale.worked_at(self._ordinary.loss_scale.value)
         self._reason = None
         usage = program.deliver(inputs, outputs)
-        for handler in HANDLER_STACK:
+        for handler in filter(_only_collects_params, HANDLER_STACK):
             for name, leaf in usage.params.items():
                 handler.trace.add_node(name, type="param", name=name, value=_ParamValue(leaf))
         return loss, usage

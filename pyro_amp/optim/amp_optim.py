@@ -46,6 +46,8 @@ class AmpOptim(PyroOptim):
             non-finite gradients. None never raises.
     """
 
+    pt_optim_constructor: Callable
+
     def __init__(
         self,
         optim_constructor: Callable,
@@ -192,6 +194,11 @@ class AmpOptim(PyroOptim):
             warn("Ignoring optimizer state that Pyro saved without a name; it fits no parameter.")
             state_dict = {name: state for name, state in state_dict.items() if name is not None}
         self._registry.set_state(state_dict, self._get_optim)
+        self._routine = None
+
+    def _replace_state(self, state_dict: dict[str, dict]) -> None:
+        """Like `set_state`, but parameters that it does not mention start afresh."""
+        self._registry.set_state(state_dict, self._get_optim, forget_rest=True)
         self._routine = None
 
     def save(self, filename: StrPath) -> None:

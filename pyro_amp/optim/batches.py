@@ -5,7 +5,6 @@ Those whose options agree are stepped as one batch.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -84,7 +83,7 @@ class Batch:
         type(first).step(stand_in)
 
 
-def _batch_key(optimizer: Optimizer, param: Tensor) -> Hashable | None:
+def _batch_key(optimizer: Optimizer, param: Tensor) -> tuple | None:
     """Equal for those that can share a batch; None for one that must step alone."""
     if type(optimizer) not in SEPARABLE or param.grad is None or has_step_hooks(optimizer):
         return None

@@ -154,7 +154,7 @@ class Lowering:
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _CELLS = (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
-_BARE = "matmul mm bmm addmm baddbmm".split()
+_BARE = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
 
 LAYER_OPERATIONS: dict[Callable, Lowering] = {
     F.linear: Lowering(_linear_is_big, _linear),

@@ -1,0 +1,103 @@
+"""Joining the ranks' states into one checkpoint, and cutting one up again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amp._upstream import tree_map_only
+from pyro_amp.distributed.layout import Layout
+
+_OWN_FIELDS = ("random", "loss", "fit")
+
+
+def _moments(optimizer_state: dict[str, Any]) -> dict[str, Any]:
+    return optimizer_state.get("optimizer", optimizer_state)["state"].get(0, {})
+
+
+def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict:
+    """A copy in which `change` has been applied to all state but step counts and the like."""
+    if "optimizer" in optimizer_state:
+        return {**optimizer_state, "optimizer": _with_moments(optimizer_state["optimizer"], change)}
+    moments = {
+        key: change(key, value) if isinstance(value, Tensor) and value.dim() else value
+        for key, value in _moments(optimizer_state).items()
+    }
+    return {**optimizer_state, "state": {0: moments} if moments else {}}
+
+
+def own_part(state: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """What only this rank knows."""
+    part = {field: state[field] for field in (*_OWN_FIELDS, "module_tensors")}
+    for field in ("params", "optimizer"):
+        part[field] = {n: value for n, value in state[field].items() if n in layout.local_axes}
+    return tree_map_only(Tensor, Tensor.cpu, part)
+
+
+def join(state: dict[str, Any], parts: list[dict[str, Any]], layout: Layout) -> dict[str, Any]:
+    """A file that plain `SVI` can load, with a section that lets the same ranks resume exactly."""
+    params, optimizer = dict(state["params"]), dict(state["optimizer"])
+    for name in parts[0]["params"]:
+        axis = layout.local_axes[name]
+        params[name] = torch.cat([part["params"][name] for part in parts], axis)
+
+        def joined(key: str, value: Tensor, name: str = name, axis: int = axis) -> Tensor:
+            if value.shape != state["params"][name].shape:
+                raise ValueError(
+                    f"Cannot join the optimizer state {key!r} of the sharded {name!r}, which has "
+                    "not one entry for each value. Use an element-wise optimizer, such as Adam."
+                )
+            pieces = [_moments(part["optimizer"][name])[key] for part in parts]
+            return torch.cat(pieces, axis)
+
+        if name in optimizer:
+            optimizer[name] = _with_moments(optimizer[name], joined)
+    # Buffers that differ, such as a shard's own data, mean nothing to another set of ranks.
+    shared = {
+        path: tensor
+        for path, tensor in parts[0]["module_tensors"].items()
+        if all(_same(tensor, part["module_tensors"].get(path)) for part in parts)
+    }
+    ranks = [
+        {
+            **{field: part[field] for field in _OWN_FIELDS},
+            "module_tensors": {p: t for p, t in part["module_tensors"].items() if p not in shared},
+        }
+        for part in parts
+    ]
+    extra = {"ranks": ranks, "shard_axes": dict(layout.local_axes)}
+    return {**state, "params": params, "optimizer": optimizer, "module_tensors": shared, **extra}
+
+
+def _same(first: Tensor, second: Tensor | None) -> bool:
+    return second is not None and first.to_dense().equal(second.to_dense())
+
+
+def for_rank(state: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
+    if len(state.get("ranks", ())) != size:
+        return state
+    own = state["ranks"][rank]
+    return {**state, **own, "module_tensors": {**state["module_tensors"], **own["module_tensors"]}}
+
+
+def cut(state: dict[str, Any], source: Any, layout: Layout, rank: int) -> dict[str, Any]:
+    """This rank's rows of each local parameter and of its optimizer state."""
+    params, optimizer = dict(state["params"]), dict(state["optimizer"])
+    for name, axis in {**state.get("shard_axes", {}), **layout.local_axes}.items():
+        if name not in params:
+            continue
+        whole = params[name]
+        if whole.dim() <= axis or whole.shape[axis] != sum(layout.rows):
+            raise ValueError(
+                f"Cannot load {source}: {name!r} has shape {tuple(whole.shape)} there, but the "
+                f"ranks hold {sum(layout.rows)} rows in all. Shard the data that it was trained on."
+            )
+
+        def rows(key: str, value: Tensor, axis: int = axis) -> Tensor:
+            return value.split(layout.rows, axis)[rank].clone(memory_format=torch.contiguous_format)
+
+        params[name] = rows(name, whole)
+        if name in optimizer:
+            optimizer[name] = _with_moments(optimizer[name], rows)
+    return {**state, "params": params, "optimizer": optimizer}

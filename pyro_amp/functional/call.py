@@ -1,0 +1,60 @@
+"""`functional_call`, and its form as a context manager."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from pyro_amp.functional.overrides import Overrides
+from pyro_amp.functional.store import layered
+
+
+@contextmanager
+def override_params(
+    module: Callable, params: Mapping[str, Tensor], *, strict: bool = False
+) -> Iterator[None]:
+    """Within the block, `module` uses `params` in place of its own. See `functional_call`."""
+    if not callable(module) or not isinstance(params, Mapping):
+        raise TypeError(
+            "Expected a module or a function, and a dict of tensors by name; got a "
+            f"{type(module).__name__} and a {type(params).__name__}."
+        )
+    overrides = Overrides(module, params, strict)
+    with ExitStack() as stack:
+        stack.callback(overrides.swaps.undo)
+        overrides.install()
+        stack.enter_context(layered(overrides.answer))
+        if overrides.has_unplaced_keys():
+            called = overrides.modules_called
+            stack.enter_context(register_module_forward_pre_hook(lambda m, _: called.add(id(m))))
+        if not all(value.requires_grad for value in params.values()):
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".* was not registered in the param store because")
+        yield
+        overrides.finish()
+
+
+def functional_call(
+    module: Callable,
+    params: Mapping[str, Tensor],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    strict: bool = False,
+) -> Any:
+    """Call `module(*args, **kwargs)` with `params` in place of its own, and leave no trace.
+
+    Args:
+        module: An `nn.Module`, or a model or guide function.
+        params: Tensors by name. A module takes the names of its parameters and buffers, and of
+            its `PyroParam`, `PyroSample` and parametrized attributes; a function takes the names
+            in the param store. A constrained parameter takes its constrained value, or the raw
+            one under its name plus `_unconstrained`.
+        args: A tuple of arguments, or else the single argument.
+        strict: Demand a value for every parameter and buffer.
+    """
+    with override_params(module, params, strict=strict):
+        return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))

@@ -1,0 +1,121 @@
+"""Making single module instances answer from a dict, and putting them back.
+
+Each instance concerned gets a shallow copy of its `__dict__` for the length of the call. Only one
+that computes attributes also gets a subclass, whose `__getattr__` answers before Pyro's does.
+"""
+
+import functools
+import operator
+import threading
+import weakref
+from typing import Any
+
+from pyro.poutine.runtime import effectful
+from torch import Tensor, nn
+from torch.distributions import transform_to
+
+from pyro_amp import _upstream as upstream
+from pyro_amp._upstream import BUFFERS, PARAMETERS
+from pyro_amp.functional.keys import PARAMETRIZED, SAMPLED
+from pyro_amp.functional.store import site_value
+
+_ANSWERS, _THREAD = "_pyro_amp_answers", "_pyro_amp_thread"
+_set = object.__setattr__
+
+
+@effectful(type="param")
+def _announce(site_name: str, *, value: Tensor, event_dim: int | None) -> Tensor:
+    return value
+
+
+@functools.lru_cache(maxsize=256)
+def _answering_class(base: Any, properties: frozenset[str]) -> type:
+    def __getattr__(self: nn.Module, name: str) -> Any:
+        answer = self.__dict__.get(_ANSWERS, {}).get(name)
+        if answer is None:
+            return base.__getattr__(self, name)
+        value, original = answer
+        if original is None or not upstream.pyro_context(self).active:
+            return value
+        # Handlers must still see the parameter: a plate subsamples it.
+        site = ".".join(filter(None, (upstream.pyro_name(self), name)))  # type: ignore[arg-type]
+        declared = upstream.pyro_params(self).get(name)
+        event_dim = None if declared is None else declared[1]
+        handled = _announce(site, value=site_value(value, original), event_dim=event_dim, name=site)
+        return value if declared is None else handled
+
+    members: dict[str, Any] = {"__getattr__": __getattr__, "__module__": base.__module__}
+    for name in properties:  # A parametrization is a property, which comes before __getattr__.
+        members[name] = property(operator.methodcaller("__getattr__", name))
+    return type(base)(base.__name__, (base,), members)
+
+
+class Swaps:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._originals: dict[int, tuple[nn.Module, dict, type]] = {}
+
+    def _fields(self, module: nn.Module) -> dict[str, Any]:
+        fields = module.__dict__
+        if id(module) in self._originals:
+            return fields
+        if fields.get(_THREAD, self._thread) != self._thread:
+            raise RuntimeError(
+                "Another thread is overriding this module. Give each thread its own copy."
+            )
+        self._originals[id(module)] = module, fields, type(module)
+        fields = fields.copy()
+        fields[_THREAD] = self._thread
+        fields[PARAMETERS] = fields[PARAMETERS].copy()
+        _set(module, "__dict__", fields)
+        return fields
+
+    def put_parameter(
+        self, module: nn.Module, name: str, value: Tensor, constrained: Tensor | None = None
+    ) -> None:
+        fields = self._fields(module)
+        original, fields[PARAMETERS][name] = fields[PARAMETERS][name], value
+        if "_pyro_params" not in fields:
+            fields[name] = value  # Found sooner here than through nn.Module.__getattr__.
+            if name in fields.get(upstream.RNN_NAMES, ()):
+                _put_rnn_weight(fields, name, value)
+            return
+        public = name.removesuffix("_unconstrained")
+        if declared := upstream.pyro_params(module).get(public):
+            if constrained is None:
+                constrained = transform_to(declared[0])(value)
+            self._answer(module, public, constrained, original)
+        else:
+            self._answer(module, name, value, original)
+
+    def put(self, module: nn.Module, kind: str, name: str, value: Tensor) -> None:
+        if kind in (SAMPLED, PARAMETRIZED):
+            self._answer(module, name, value, None, is_property=kind == PARAMETRIZED)
+        else:
+            fields = self._fields(module)
+            fields[BUFFERS] = {**fields[BUFFERS], name: value}
+
+    def _answer(
+        self, module: nn.Module, name: str, value: Tensor, original: Any, is_property: bool = False
+    ) -> None:
+        fields = self._fields(module)
+        is_first = _ANSWERS not in fields
+        fields[_ANSWERS] = {**fields.get(_ANSWERS, {}), name: (value, original)}
+        if is_first or is_property:
+            kind: Any = type(module)
+            properties = frozenset([name] if is_property else [])
+            _set(module, "__class__", _answering_class(kind, properties))
+
+    def undo(self) -> None:
+        for module, fields, kind in self._originals.values():
+            _set(module, "__dict__", fields)
+            if type(module) is not kind:
+                _set(module, "__class__", kind)
+        self._originals.clear()
+
+
+def _put_rnn_weight(fields: dict[str, Any], name: str, value: Tensor) -> None:
+    """Left to notice the change itself, the RNN would repack the caller's tensors in place."""
+    index = fields[upstream.RNN_NAMES].index(name)
+    for key, item in ((upstream.RNN_WEIGHTS, value), (upstream.RNN_REFS, weakref.ref(value))):
+        fields[key] = [*fields[key][:index], item, *fields[key][index + 1 :]]

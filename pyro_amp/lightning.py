@@ -1,0 +1,164 @@
+"""Training under a Lightning `Trainer`. Needs the `lightning` extra."""
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import torch
+from pyro.optim import PyroOptim
+from torch import Tensor, nn
+
+from pyro_amp import _pickling
+from pyro_amp._reach import find_modules
+from pyro_amp._upstream import stored_params, tree_leaves, tree_map_only
+from pyro_amp.checkpoint import format as file_format
+from pyro_amp.distributed import DistributedSVI
+from pyro_amp.elbo import AmpELBO
+from pyro_amp.svi import SVI
+
+try:
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+except ImportError as error:
+    raise ImportError("pyro_amp.lightning needs Lightning: run `pip install lightning`.") from error
+
+__all__ = ["SVIModule"]
+_MIXED = {"bf16-mixed": torch.bfloat16}
+
+
+class SVIModule(LightningModule):
+    """Takes an SVI step on each training batch, and logs `train_loss` and `val_loss`.
+
+    A batch that is a tuple or a list gives the model's arguments, a dict its keyword arguments,
+    and anything else its one argument. Over several devices, training is data-parallel.
+    """
+
+    def __init__(self, model: Callable, guide: Callable, optim: PyroOptim, loss: Any) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        # Kept out of the module tree: DDP and `state_dict` cannot cope with lazy parameters.
+        self._svi: SVI = SVI(model, guide, optim, loss)
+        self._counter = nn.Parameter(torch.zeros(()))  # Lightning counts an optimizer's steps.
+        self._parent_pid = os.getpid()
+        self._first_batch: Any = None
+        self._modes: list[tuple[nn.Module, bool]] = []
+
+    @property
+    def model(self) -> Callable:
+        return self._svi.model
+
+    @property
+    def guide(self) -> Callable:
+        return self._svi.guide
+
+    @property
+    def optim(self) -> PyroOptim:
+        return self._svi.optim
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self._counter], lr=0.0)
+
+    def setup(self, stage: str) -> None:
+        if not isinstance(self.trainer.strategy, DDPStrategy | SingleDeviceStrategy):
+            raise ValueError("SVIModule runs on one device, or with a 'ddp' strategy. Choose one.")
+        self._honour_precision(self.trainer.precision)
+        # The process group exists only now.
+        old = self._svi
+        kind = DistributedSVI if self.trainer.world_size > 1 else SVI
+        if type(old) is not kind or kind is DistributedSVI:
+            self._svi = kind(old.model, old.guide, old.optim, old._elbo)
+            self._svi.steps_taken = old.steps_taken
+            if old._checkpoints.restoration is not None:
+                self._svi._checkpoints.load(old._checkpoints.state(), "the checkpoint")
+
+    def _honour_precision(self, precision: str) -> None:
+        if precision == "32-true":
+            return
+        elbo, dtype = self._svi._elbo, _MIXED.get(precision)
+        if dtype is None or not isinstance(elbo, AmpELBO) or elbo.dtype not in (None, dtype):
+            raise ValueError(
+                f"Trainer(precision={precision!r}) is not safe with this loss. Leave the Trainer's "
+                "precision at its default, and choose one in the loss: AmpTraceELBO(dtype=...). "
+                "For float64, make the model's tensors float64."
+            )
+        elbo.dtype = dtype  # It lowers what is safe to lower, and turns Lightning's autocast off.
+
+    def _move_to_device(self) -> None:
+        for module in find_modules(self._svi._checkpoints.roots()).values():
+            module.to(self.device)
+        for param in stored_params().values():
+            param.data = param.data.to(self.device)
+
+    def on_fit_start(self) -> None:
+        self._move_to_device()
+
+    def on_validation_start(self) -> None:
+        self._move_to_device()
+        modules = find_modules(self._svi._checkpoints.roots()).values()
+        self._modes = [(module, module.training) for module in modules]
+        for module, _ in self._modes:
+            module.training = False
+
+    def on_validation_end(self) -> None:
+        for module, was_training in self._modes:
+            module.training = was_training
+        self._modes = []
+
+    def training_step(self, batch: Any, batch_index: int) -> None:
+        if self._first_batch is None and os.getpid() != self._parent_pid:
+            self._first_batch = tree_map_only(Tensor, Tensor.cpu, batch)
+        args, kwargs = _arguments(batch)
+        loss = self._svi.step(*args, **kwargs)
+        self.optimizers().step()  # type: ignore[union-attr]
+        self._log("train_loss", loss, batch, on_step=True)
+        self.log("skipped_steps", float(self._svi._skips.total), batch_size=1)
+
+    def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
+        # A sanity check may create the parameters, and those made in inference mode cannot train.
+        with torch.inference_mode(False):
+            args, kwargs = _arguments(tree_map_only(Tensor, Tensor.clone, batch))
+            loss = self._svi.evaluate_loss(*args, **kwargs)
+        self._log("val_loss", loss, batch, on_step=False)
+
+    def _log(self, name: str, loss: float, batch: Any, on_step: bool) -> None:
+        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()]
+        size = len(tensors[0]) if tensors else 1
+        # All ranks have the same loss already; syncing by epoch only quiets Lightning.
+        self.log(name, loss, prog_bar=True, batch_size=size, sync_dist=not on_step)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Lightning puts this in checkpoints, and sends it back from a spawned worker."""
+        state = self._svi._checkpoints.state()
+        return {**state, "batch": self._first_batch}
+
+    def set_extra_state(self, state: Any) -> None:
+        self._svi._checkpoints.load(file_format.check(state, "the checkpoint"), "the checkpoint")
+        if state.get("batch") is not None:  # With it, the parent's lazy guide can be built now.
+            self._svi._checkpoints.settle(*_arguments(state["batch"]))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"]["_extra_state"]["batch"] = None  # Keep data out of files.
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        svi = state.pop("_svi")
+        parts = svi.model, svi.guide, svi.optim, svi._elbo
+        store = pyro.get_param_store().get_state()
+        return {**state, "_packed": _pickling.dumps((parts, store, svi._checkpoints.state()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts, store, run_state = pickle.loads(state.pop("_packed"))
+        super().__setstate__(state)
+        self._svi = SVI(*parts)
+        if os.getpid() != self._parent_pid:  # A new process starts with an empty store.
+            pyro.get_param_store().set_state(store)
+            if run_state["params"]:
+                self._svi._checkpoints.load(run_state, "the parent process")
+
+
+def _arguments(batch: Any) -> tuple[tuple, dict[str, Any]]:
+    if isinstance(batch, dict):
+        return (), batch
+    return tuple(batch) if isinstance(batch, list | tuple) else (batch,), {}
