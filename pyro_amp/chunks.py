@@ -33,7 +33,7 @@ class ChunkSum:
         size, rows = usage.plates[self.plate]
         rows = torch.as_tensor(rows).cpu()
         if self.counts is None:
-            self.counts = torch.zeros(size, dtype=torch.int32)
+            self.counts = torch.zeros(size, dtype=torch.int32, device="cpu")
         if size != len(self.counts):
             raise ValueError(
                 f"Plate {self.plate!r} has size {size} in chunk {number}, but had "
@@ -50,6 +50,12 @@ class ChunkSum:
             raise ValueError(
                 f"Chunks overlap: chunk {number} repeats rows {some_of(repeated.tolist())} of "
                 f"plate {self.plate!r}. {_HINT}"
+            )
+        is_shuffled_whole = len(rows) == size and not rows.long().equal(torch.arange(size, device="cpu"))
+        if is_shuffled_whole and any(size in param.shape for param in usage.params.values()):
+            raise ValueError(
+                f"One chunk has all rows of plate {self.plate!r} in another order, and Pyro then "
+                "does not reorder local parameters to match. Sort its rows, or use two chunks."
             )
         self.params.update(usage.params)
         self.loss += loss * len(rows) / size

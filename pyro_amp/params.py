@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_amp import _upstream as upstream
 from pyro_amp.buffers import BufferLog
@@ -48,9 +48,11 @@ class ParamCollector(Messenger):
         if msg["type"] != "param":
             return
         name, leaf = msg["name"], leaf_of(msg["value"])
-        # Module-local parameters of two unrelated modules may share a name.
-        while self.params.setdefault(name, leaf) is not leaf:
+        # A lazy parameter is first reported as a plain tensor, which its module then replaces.
+        # But module-local parameters of two unrelated modules may well share a name.
+        while isinstance(known := self.params.get(name), nn.Parameter) and known is not leaf:
             name += "'"
+        self.params[name] = leaf
 
 
 def run_pair(model: Callable, guide: Callable, args: Sequence, kwargs: Mapping[str, Any]) -> None:
@@ -86,9 +88,6 @@ def materialize(
     args = as_arguments(args)
     with BufferLog() as buffers:
         try:
-            # A module-local parameter is reported only once it exists, so run twice.
-            if pyro.settings.get("module_local_params"):
-                run_pair(model, guide, args, kwargs or {})
             with ParamCollector() as collector:
                 run_pair(model, guide, args, kwargs or {})
         finally:

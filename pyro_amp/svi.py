@@ -24,7 +24,7 @@ from pyro_amp.elbo import AmpELBO
 from pyro_amp.faults import first_fault
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.skips import SkipCounter
-from pyro_amp.params import ParamCollector, Usage
+from pyro_amp.params import ParamCollector, Usage, run_pair
 
 _NOTHING = nullcontext()
 
@@ -210,6 +210,9 @@ class SVI(pyro.infer.SVI):
         """Run the loss once so that lazy state appears, drawing and updating nothing."""
         with _random.preserved(), BufferLog() as buffers, pyro.validation_enabled(False):
             try:
+                # The ELBO would guess this out of our handlers' sight, creating parameters there.
+                if getattr(self._elbo, "max_plate_nesting", 0) == math.inf:
+                    run_pair(*self._functions(), args, kwargs)
                 self.loss(*self._functions(), *args, **kwargs)
             finally:
                 buffers.restore()

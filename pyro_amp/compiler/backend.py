@@ -1,5 +1,6 @@
 """Handing a graph to Inductor."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -14,15 +15,21 @@ _OPTIONS = {
 }
 
 
+def options() -> dict[str, object]:
+    return {name: value for name, value in _OPTIONS.items() if inductor_has_option(name)}
+
+
 def compile_main(graphs: Graphs) -> Callable:
     examples = [
         torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=value.device)
         for value in graphs.main_inputs
     ]
-    options = {name: value for name, value in _OPTIONS.items() if inductor_has_option(name)}
     try:
-        with torch.no_grad():
-            return compile_graph(graphs.main, examples, options)
+        with torch.no_grad(), warnings.catch_warnings():
+            # Inductor warns of its own deprecated calls, which is fatal where warnings are errors.
+            for category in (DeprecationWarning, FutureWarning):
+                warnings.simplefilter("ignore", category)
+            return compile_graph(graphs.main, examples, options())
     except Exception as error:
         summary = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:300]}"
         if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary:

@@ -43,6 +43,7 @@ class Capturer:
 
     def __init__(self) -> None:
         self.compiled: dict[str, Callable] = {}
+        self._built: dict[str, tuple[Callable, Callable]] = {}
         self._varying: set[Hashable] = set()
         self._must_bake: set[Hashable] = set()
 
@@ -94,18 +95,10 @@ class Capturer:
         inputs = bind(problem.model, problem.guide, problem.args, problem.kwargs, ordinary)
         if inputs is None:
             raise Refusal("the model's state cannot be watched for changes", "Simplify it.")
-        built = graphs.build(
-            recording.tape,
-            recording.loss,
-            recording.grads,
-            recording.extras(),
-            recording.conditions,
-        )
         program = Program(
             recording,
             bind,
-            built.draws.forward,
-            self._compile(built),
+            *self._stages(recording),
             variables,
             plate,
             {path: value for path, value in given.items() if arguments.is_number(value)},
@@ -157,6 +150,20 @@ class Capturer:
             except Exception:
                 self._must_bake.add(number if isinstance(number, str) else address(number))
         return accepted, recording
+
+    def _stages(self, recording: Recording) -> tuple[Callable, Callable]:
+        """Kept, since fx never frees the source of a graph that it has built."""
+        tape = recording.tape
+        negative = sorted(value.index for value in tape.negative)
+        key = repr((recording.text(), negative, recording.conditions, torch.get_num_threads()))
+        if key not in self._built:
+            extras, conditions = recording.extras(), recording.conditions
+            built = graphs.build(tape, recording.loss, recording.grads, extras, conditions)
+            stages = built.draws.forward, self._compile(built)
+            if len(self._built) >= 4 * MOST_COMPILATIONS:
+                del self._built[next(iter(self._built))]
+            self._built[key] = stages
+        return self._built[key]
 
     def _compile(self, built: graphs.Graphs) -> Callable:
         layouts = [(v.shape, v.stride, v.dtype, v.device) for v in built.main_inputs]

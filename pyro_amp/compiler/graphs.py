@@ -5,25 +5,17 @@ order. So a seed gives the same noise compiled or not, and what is compiled is d
 """
 
 import math
-import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from pyro_amp._upstream import tree_map_only
-from pyro_amp.compiler import special
+from pyro_amp.compiler.builder import Builder
+from pyro_amp.compiler.rewrites import add_rewritten
 from pyro_amp.compiler.tape import Operation, Tape, Value
 
 aten = torch.ops.aten
-# Below this size, a polynomial saves less in running than it costs in compiling.
-_WORTH_EXPANDING = 4096
-_SPECIAL = {
-    aten.lgamma.default: (special.lgamma_positive, special.lgamma),
-    aten.digamma.default: (special.digamma_positive, special.digamma),
-}
-_COSTLY = {*_SPECIAL, aten.log.default, aten.exp.default, aten.log1p.default}
 
 
 class Graphs(NamedTuple):
@@ -48,7 +40,8 @@ def _ancestry(
     for position in reversed(range(len(operations))):
         op = operations[position]
         read = {value.memory for value in op.operands}
-        needed = op.is_random or wanted.intersection(op.results) or op.writes & touched
+        is_early = op.is_random or op.func is aten.mkldnn_rnn_layer.default
+        needed = is_early or wanted.intersection(op.results) or op.writes & touched
         if needed or (keep_order and read & overwritten):
             chosen.add(position)
             wanted.update(op.operands)
@@ -57,68 +50,7 @@ def _ancestry(
     return chosen
 
 
-class _Builder:
-    def __init__(self, inputs: list[Value]) -> None:
-        self.graph = fx.Graph()
-        self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
-        self.nodes = {value: self.graph.placeholder(f"x{i}") for i, value in enumerate(inputs)}
-
-    def proxy(self, value: Value) -> Any:
-        return fx.Proxy(self.nodes[value], self.tracer)
-
-    def add(self, op: Operation) -> None:
-        args, kwargs = tree_map_only(Value, self.nodes.__getitem__, (op.args, op.kwargs))
-        node = self.graph.call_function(op.func, args, kwargs)
-        if isinstance(op.result, Value):
-            self.nodes[op.result] = node
-            return
-        for index, value in enumerate(op.result or ()):
-            if isinstance(value, Value):
-                self.nodes[value] = self.graph.call_function(operator.getitem, (node, index))
-
-    def finish(self, outputs: list[fx.Node]) -> fx.GraphModule:
-        self.graph.output(outputs)
-        return fx.GraphModule(torch.nn.Module(), self.graph)
-
-
-def _add_costly(builder: _Builder, op: Operation, may_be_negative: bool) -> None:
-    """Distributions broadcast their parameters first; compute on the distinct elements only."""
-    (value,) = op.args
-    x, shape = builder.proxy(value), list(value.shape)
-    for dim, stride in enumerate(value.stride):
-        if stride == 0 and shape[dim] > 1:
-            x, shape[dim] = x.narrow(dim, 0, 1), 1
-    function: Callable = op.func
-    vectorises = value.dtype is torch.float32 and value.device.type == "cpu"
-    if op.func in _SPECIAL and vectorises and math.prod(shape) >= _WORTH_EXPANDING:
-        # Should an argument turn negative later, the NaN has the step captured afresh.
-        function = _SPECIAL[op.func][may_be_negative]
-    result = function(x)
-    if tuple(shape) != value.shape:
-        # Given `expand`, Inductor would move the work back into the large loop.
-        strides = torch.empty(shape, device="meta").expand(value.shape).stride()
-        result = result.contiguous().as_strided(value.shape, strides)
-        result = result.clone(memory_format=torch.contiguous_format)
-    builder.nodes[op.result] = result.node
-
-
-def _add_optimised(builder: _Builder, op: Operation, tape: Tape) -> None:
-    if op.func in _COSTLY and _is_contiguous_or_compact(op):
-        _add_costly(builder, op, op.args[0] in tape.negative)
-    elif op.func is aten.remainder.Scalar and op.args[1] == 1 and op.result.dtype.is_floating_point:
-        x = builder.proxy(op.args[0])  # How count data is checked; fmod is slow.
-        builder.nodes[op.result] = (x - x.floor()).node
-    else:
-        builder.add(op)
-
-
-def _is_contiguous_or_compact(op: Operation) -> bool:
-    """Later views rely on the result's strides, which `_add_costly` must therefore reproduce."""
-    result = torch.empty_strided(op.result.shape, op.result.stride, device="meta")
-    return result.is_contiguous() or 0 not in op.args[0].stride
-
-
-def _add_draws(builder: _Builder, operations: list[Operation]) -> None:
+def _add_draws(builder: Builder, operations: list[Operation]) -> None:
     """Each call costs microseconds here, so `empty().normal_()` becomes one."""
     for op, following in zip(operations, [*operations[1:], None]):
         if isinstance(op.result, Value) and op.result in builder.nodes:
@@ -132,8 +64,18 @@ def _add_draws(builder: _Builder, operations: list[Operation]) -> None:
             options = {"dtype": op.result.dtype, "device": op.result.device}
             node = builder.graph.call_function(torch.randn, (op.result.shape,), options)
             builder.nodes[op.result] = builder.nodes[following.result] = node
+        elif op.func is aten.mkldnn_rnn_layer.default:
+            builder.add(op._replace(func=_lstm_for_backward))
         else:
             builder.add(op)
+
+
+def _lstm_for_backward(*args: Any) -> Any:
+    """The CPU's LSTM keeps what its backward needs only in grad mode, which Inductor turns off."""
+    with torch.enable_grad():
+        return aten.mkldnn_rnn_layer.default(
+            *tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        )
 
 
 def build(
@@ -148,20 +90,22 @@ def build(
     early = _ancestry(operations, set(), set(), keep_order=True)
     late = [op for position, op in enumerate(operations) if position not in early]
 
-    draws = _Builder(tape.inputs)
+    draws = Builder(tape.inputs)
     _add_draws(draws, [operations[position] for position in sorted(early)])
     used = dict.fromkeys([*(value for op in late for value in op.operands), *outputs])
     handed_over = [value for value in used if value in draws.nodes]
 
-    main = _Builder(handed_over)
+    main = Builder(handed_over)
     for op in late:
-        _add_optimised(main, op, tape)
+        add_rewritten(main, op, tape)
     total = main.proxy(loss).reshape(())
     for grad in grads:  # A sum is finite only if all its terms are.
         total = total + main.proxy(grad).sum().to(loss.device)
     holds = total.isfinite()
     for value, expected in assumptions:
         holds = holds & (main.proxy(value) == expected).all().to(loss.device)
+    for condition in main.conditions:
+        holds = holds & condition.all().to(loss.device)
     status = main.proxy(loss).reshape(()).where(holds, math.nan)
     return Graphs(
         draws.finish([draws.nodes[value] for value in handed_over]),

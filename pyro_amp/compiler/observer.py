@@ -1,6 +1,7 @@
 """Watching which Python code a step runs, to learn what state it may read."""
 
 import dis
+import gc
 import os
 import random
 import sys
@@ -22,6 +23,8 @@ class Observer:
 
     def __enter__(self) -> Self:
         self._previous: Any = sys.getprofile()
+        self._collects = gc.isenabled()
+        gc.disable()  # Finalisers and collection callbacks are not part of the step.
         sys.setprofile(self._notice)
         return self
 
@@ -31,6 +34,8 @@ class Observer:
             self._previous.enable()
         else:
             sys.setprofile(self._previous)
+        if self._collects:
+            gc.enable()
 
     def _notice(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":

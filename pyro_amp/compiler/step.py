@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from pyro_amp import _random
 from pyro_amp._finite import all_finite
-from pyro_amp._upstream import HANDLER_STACK, any_autocast_enabled
+from pyro_amp._upstream import HANDLER_STACK, any_autocast_enabled, stored_params, subsample_marks
 from pyro_amp.buffers import BufferLog
 from pyro_amp.compiler.capture import Capturer, TooManyVariants, too_many_variants
 from pyro_amp.compiler.observer import Observer
@@ -220,7 +221,7 @@ class CompiledStep:
         self._programs = [p for p in self._programs if p is not failed and not p.is_obsolete()]
         self._allowance -= 1
         try:
-            with _random.preserved() as end:
+            with _random.preserved() as end, _keeping_subsample_marks():
                 _random.set_state(start)
                 program, inputs = self._capturer.capture(problem, self._ordinary, observer, plate)
         except Exception as error:
@@ -235,6 +236,17 @@ class CompiledStep:
             inputs,
             _random.same_torch_state(program.recording.draws_after, end["torch"]),
         )
+
+
+@contextmanager
+def _keeping_subsample_marks() -> Iterator[None]:
+    """The optimizer must find the rows of the step itself, not those of a trial run."""
+    saved = [(marks, dict(marks)) for marks in map(subsample_marks, stored_params().values())]
+    try:
+        yield
+    finally:
+        for marks, before in saved:
+            marks.update(before)
 
 
 def _unrecordable(error: Exception) -> Refusal:

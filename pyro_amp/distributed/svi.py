@@ -222,11 +222,8 @@ class DistributedSVI(SVI):
     ) -> None:
         def look() -> Probe:
             self._before_step(args, kwargs)
-            with self._own_noise(seed):
-                if not used:  # Some lazy parameters are reported only once they exist.
-                    self._dry_run(args, kwargs)
-                with Probe(self._plate) as probe:
-                    self._dry_run(args, kwargs)
+            with self._own_noise(seed), Probe(self._plate) as probe:
+                self._dry_run(args, kwargs)
             self._layout.check_plate(probe)
             modules = find_modules(self._checkpoints.roots()).values()
             if self._plate is not None and self._ranks.size > 1:

@@ -10,9 +10,9 @@ import pyro
 from pyro.params.param_store import ParamStoreDict
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import constraints, transform_to
 
-from pyro_amp._upstream import HANDLER_STACK, STORE_DICTS
+from pyro_amp._upstream import HANDLER_STACK, STORE_DICTS, store_param, stored_constraints
 
 # Given a name, its initial value if any, and its constraint: the value to use, or None.
 Layer = Callable[[str, Any, Any], Tensor | None]
@@ -52,6 +52,15 @@ class _LayeredStore(ParamStoreDict):
     def __getitem__(self, name: str) -> Tensor:
         value = _answer(name, None, None)
         return super().__getitem__(name) if value is None else value
+
+    def __setitem__(self, name: str, new_constrained_value: Tensor) -> None:
+        try:
+            super().__setitem__(name, new_constrained_value)
+        except RuntimeError:  # torch.func forbids making a leaf, and this one will be forgotten.
+            if is_training():
+                raise
+            constraint = stored_constraints()[name]
+            store_param(name, transform_to(constraint).inv(new_constrained_value), constraint)
 
     def setdefault(
         self, name: str, init_constrained_value: Any, constraint: Any = constraints.real

@@ -20,9 +20,11 @@ def optimizer_of(stepper: Any) -> Optimizer:
 
 
 def state_of(stepper: Any) -> dict[str, Any]:
+    saved = optimizer_of(stepper).state_dict()
+    saved["state"] = {index: state for index, state in saved["state"].items() if state}
     if optimizer_of(stepper) is stepper:
-        return stepper.state_dict()
-    return {"scheduler": stepper.state_dict(), "optimizer": stepper.optimizer.state_dict()}
+        return saved
+    return {"scheduler": stepper.state_dict(), "optimizer": saved}
 
 
 def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) -> None:

@@ -169,7 +169,7 @@ class Policy:
         output = rule.run(func, args, kwargs, dtype)
         if dtype is torch.float16 and self.check_overflow:
             results = [t for t in upstream.tree_leaves(output) if isinstance(t, Tensor)]
-            if not all(t.isfinite().all() for t in results):
+            if not all(t.detach().isfinite().all() for t in results):
                 raise Float16Overflow
         if is_own_product and self._feeds_a_layer():
             self._calls[-2].stays_low = True

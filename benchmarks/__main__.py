@@ -1,0 +1,42 @@
+"""Prints the tables of docs/benchmarks.md."""
+
+import argparse
+import warnings
+
+import torch
+
+from benchmarks import chunked, compiled, functional, optimizers, precision, sharded
+from benchmarks.measure import describe_machine
+
+SECTIONS = {
+    "precision": precision.speed,
+    "memory": precision.memory,
+    "compiled": compiled.speed,
+    "cell2location": compiled.cell2location,
+    "scaling": compiled.scaling,
+    "optimizers": optimizers.speed,
+    "compiled-optimizer": optimizers.against_torch_compile,
+    "functional": functional.overhead,
+    "chunked": chunked.memory,
+    "sharded": sharded.speed,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - SECTIONS.keys():
+        parser.error(f"no such section: {', '.join(unknown)}")
+    if options.device != "cpu":
+        torch.set_default_device(options.device)
+    warnings.filterwarnings("ignore", "Layers run in float32")  # The first line says so.
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+    print(describe_machine())
+    for name in options.sections or SECTIONS:
+        SECTIONS[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+import os
+
+import pyro
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "deep", settings.get_profile("quick"), max_examples=500, derandomize=False
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_pyro():
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    pyro.enable_validation(True)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Runs the test with each device as the default."""
+    if request.param == "cpu":
+        yield torch.device("cpu")
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    with torch.device("cuda") as cuda:
+        yield cuda
+
+
+@pytest.fixture
+def local_params():
+    with pyro.settings.context(module_local_params=True):
+        yield
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    """Runs captured graphs as they are, for tests of capture and guards."""
+    monkeypatch.setattr("pyro_amp.compiler.backend.compile_main", lambda built: built.main.forward)
