@@ -147,7 +147,8 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
+    chosen = _workload(sys.argv[1])
     torch.set_num_threads(1)
     if sys.argv[2] != "cpu":
         torch.set_default_device(sys.argv[2])
-    print(contenders.compiled(_workload(sys.argv[1])).first_step_seconds)
+    print(contenders.compiled(chosen).first_step_seconds)

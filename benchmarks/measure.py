@@ -27,15 +27,18 @@ class Contender:
 
     def __init__(self, build: Callable[[], Step]) -> None:
         self._scope = {"params": {}, "constraints": {}}
+        self._threads = torch.get_num_threads()
         with self.active():
             pyro.set_rng_seed(0)
             self.step = build()
+        with self.active():
             self.first_step_seconds = _seconds(self.step, 1)
             for _ in range(2):
                 self.step()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        torch.set_num_threads(self._threads)  # Some libraries change it as they load.
         with pyro.get_param_store().scope(self._scope):
             yield
 

@@ -51,7 +51,9 @@ class ChunkSum:
                 f"Chunks overlap: chunk {number} repeats rows {some_of(repeated.tolist())} of "
                 f"plate {self.plate!r}. {_HINT}"
             )
-        is_shuffled_whole = len(rows) == size and not rows.long().equal(torch.arange(size, device="cpu"))
+        is_shuffled_whole = len(rows) == size and not rows.long().equal(
+            torch.arange(size, device="cpu")
+        )
         if is_shuffled_whole and any(size in param.shape for param in usage.params.values()):
             raise ValueError(
                 f"One chunk has all rows of plate {self.plate!r} in another order, and Pyro then "

@@ -11,6 +11,8 @@ from pyro_amp.compiler.refusal import Refusal
 
 _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
+    # Its patterns take seconds to load, and folding an addition into a product undoes fusion.
+    "pattern_matcher": False,
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add, for polynomials.
 }
 

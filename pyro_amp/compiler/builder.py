@@ -34,5 +34,3 @@ class Builder:
     def finish(self, outputs: list[fx.Node]) -> fx.GraphModule:
         self.graph.output(outputs)
         return fx.GraphModule(torch.nn.Module(), self.graph)
-
-

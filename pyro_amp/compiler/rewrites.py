@@ -23,9 +23,14 @@ _BY_DIM = {"gather", "index_add", "index_copy", "index_fill", "index_select"}
 _BY_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
 
 
-def _add_costly(builder: Builder, op: Operation, may_be_negative: bool) -> None:
+def _costly(builder: Builder, op: Operation, may_be_negative: bool) -> Any:
     """Distributions broadcast their parameters first; compute on the distinct elements only."""
     (value,) = op.args
+    is_contiguous = torch.empty_strided(
+        value.shape, op.result.stride, device="meta"
+    ).is_contiguous()
+    if 0 in value.stride and not is_contiguous:  # Later views rely on the result's strides.
+        return None
     x, shape = builder.proxy(value), list(value.shape)
     for dim, stride in enumerate(value.stride):
         if stride == 0 and shape[dim] > 1:
@@ -41,7 +46,7 @@ def _add_costly(builder: Builder, op: Operation, may_be_negative: bool) -> None:
         strides = torch.empty(shape, device="meta").expand(value.shape).stride()
         result = result.contiguous().as_strided(value.shape, strides)
         result = result.clone(memory_format=torch.contiguous_format)
-    builder.nodes[op.result] = result.node
+    return result
 
 
 def _in_range(builder: Builder, index: Any, low: int, size: int) -> Any:
@@ -69,39 +74,50 @@ def _with_safe_indices(builder: Builder, op: Operation) -> Operation:
     return op._replace(args=tuple(args))
 
 
-def _is_large_matrix(value: Value) -> bool:
-    is_large = math.prod(value.shape) >= 2**16 and value.device.type == "cpu"
-    return is_large and len(value.shape) == 2 and min(value.shape) >= 64 and value.dtype is torch.float32
+def _is_large_matrix(value: Any) -> bool:
+    if not isinstance(value, Value) or len(value.shape) != 2 or min(value.shape) < 64:
+        return False
+    is_large = math.prod(value.shape) >= 2**16
+    return is_large and value.device.type == "cpu" and value.dtype is torch.float32
 
 
-def _add_sum(builder: Builder, op: Operation) -> None:
-    import os
-    X=os.environ.get("X","")
+def _sum_of_a_matrix(builder: Builder, op: Operation) -> Any:
+    """Inductor fuses row sums with what feeds them, but walks columns against the cache."""
     x = builder.proxy(op.args[0])
-    rows = op.args[0].shape[0]
-    if op.func is aten.sum.default and "r" in X:
-        builder.nodes[op.result] = x.sum(-1).sum().node
-    elif op.func is not aten.sum.default and list(op.args[1]) in ([0], [-2]) and "c" in X:
-        builder.nodes[op.result] = aten.mm.default(x.new_ones((1, rows)), x).view(op.result.shape).node
-    else:
-        builder.add(op)
+    if op.func is aten.sum.default:
+        return x.sum(-1).sum()
+    if list(op.args[1] or ()) in ([0], [-2]) and torch.get_float32_matmul_precision() == "highest":
+        return x.new_ones((1, op.args[0].shape[0])).mm(x).view(op.result.shape)
+    return None
+
+
+def _thin_product(builder: Builder, op: Operation) -> Any:
+    """As in `one_hot(batch) @ effects`. Written out, it fuses and is never stored."""
+    inner = op.args[0].shape[1]
+    if not 0 < inner <= 4:
+        return None
+    left, right = map(builder.proxy, op.args)
+    terms = [left.narrow(1, k, 1) * right.narrow(0, k, 1) for k in range(inner)]
+    return sum(terms[1:], terms[0]).contiguous()
+
+
+def _rewritten(builder: Builder, op: Operation, tape: Tape) -> Any:
+    """A proxy for the result, or None to keep the operation as it is."""
+    if op.func in _COSTLY:
+        return _costly(builder, op, op.args[0] in tape.negative)
+    if op.func is aten.remainder.Scalar and op.args[1] == 1 and op.result.dtype.is_floating_point:
+        x = builder.proxy(op.args[0])  # How count data is checked; fmod is slow.
+        return x - x.floor()
+    if op.func in (aten.sum.default, aten.sum.dim_IntList) and not op.kwargs:
+        return _sum_of_a_matrix(builder, op) if _is_large_matrix(op.args[0]) else None
+    if op.func is aten.mm.default and _is_large_matrix(op.result):
+        return _thin_product(builder, op)
+    return None
 
 
 def add_rewritten(builder: Builder, op: Operation, tape: Tape) -> None:
-    if op.func in _COSTLY and _is_contiguous_or_compact(op):
-        _add_costly(builder, op, op.args[0] in tape.negative)
-    elif op.func is aten.remainder.Scalar and op.args[1] == 1 and op.result.dtype.is_floating_point:
-        x = builder.proxy(op.args[0])  # How count data is checked; fmod is slow.
-        builder.nodes[op.result] = (x - x.floor()).node
-    elif op.func in (aten.sum.default, aten.sum.dim_IntList) and _is_large_matrix(op.args[0]) and not op.kwargs:
-        _add_sum(builder, op)
-    else:
+    result = _rewritten(builder, op, tape)
+    if result is None:
         builder.add(_with_safe_indices(builder, op))
-
-
-def _is_contiguous_or_compact(op: Operation) -> bool:
-    """Later views rely on the result's strides, which `_add_costly` must therefore reproduce."""
-    result = torch.empty_strided(op.result.shape, op.result.stride, device="meta")
-    return result.is_contiguous() or 0 not in op.args[0].stride
-
-
+    else:
+        builder.nodes[op.result] = result.node
