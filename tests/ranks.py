@@ -239,6 +239,22 @@ def faults_end_every_rank(folder):
 
 
 @scenario
+def rows_observed_outside_the_plate(folder):
+    def model(y, extra):
+        hierarchy(y)
+        pyro.sample("extra", dist.Normal(0.0, 1.0).expand(extra.shape).to_event(), obs=extra)
+
+    def step(extra):
+        pyro.clear_param_store()
+        svi = DistributedSVI(model, AutoDelta(model), SGD({}), AmpTraceELBO(), shard_plate="cells")
+        svi.step(shard(Y), extra)
+
+    step(Y)  # The same on all ranks, so truly global.
+    with pytest.warns(PyroAmpWarning, match="'extra' is outside plate 'cells'"):
+        step(shard(Y))
+
+
+@scenario
 def checkpoints_resume_exactly(folder):
     y, path = shard(Y), folder / "normal.pt"
     svi = sharded(AutoNormal)

@@ -1,6 +1,7 @@
 """Which parameters all ranks share, and which are split along the sharded plate."""
 
 import difflib
+import math
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ class GlobalShare(Messenger):
             msg["scale"] = msg["scale"] * self.share
 
 
+def _observes_fixed_data(site: Any) -> bool:
+    if site["type"] != "sample" or not site["is_observed"] or site["mask"] is False:
+        return False
+    is_subsampled = any(f.full_size not in (None, f.size) for f in site["cond_indep_stack"])
+    value = site["value"]
+    return isinstance(value, Tensor) and not value.requires_grad and not is_subsampled
+
+
 class Probe(ParamCollector):
     """Also notes the plate's size here, and the axis on which a parameter runs along it."""
 
@@ -38,11 +47,16 @@ class Probe(ParamCollector):
         self.rows: int | None = None
         self.plate_names: set[str] = set()
         self.axes: dict[str, int] = {}
+        self.global_data: dict[str, tuple[int, float]] = {}  # A fingerprint for each site.
 
     def _postprocess_message(self, msg: Any) -> None:
         super()._postprocess_message(msg)
         self.plate_names.update(frame.name for frame in msg["cond_indep_stack"])
-        if (frame := _frame(msg, self._plate)) is None or frame.dim is None:
+        frame = _frame(msg, self._plate)
+        if frame is None and self._plate is not None and _observes_fixed_data(msg):
+            data = msg["value"]
+            self.global_data[msg["name"]] = data.numel(), data.nansum().item()
+        if frame is None or frame.dim is None:
             return
         self.rows = frame.full_size or frame.size
         if msg["type"] == "param" and (event_dim := msg["kwargs"].get("event_dim")) is not None:
@@ -98,8 +112,10 @@ class Layout:
             name: _Description(tuple(p.shape), str(p.dtype), probe.axes.get(name))
             for name, p in new.items()
         }
-        self.rows, reports = map(list, zip(*self._ranks.exchange((probe.rows, described))))
+        views = self._ranks.exchange((probe.rows, described, probe.global_data))
+        self.rows, reports, global_data = map(list, zip(*views))
         _check_same_names(reports)
+        _check_same_data(global_data, self._plate)
         if not self.is_agreed:
             self._check_named_local(list(new))
         axes = {name: self._axis(name, [report[name] for report in reports]) for name in new}
@@ -162,6 +178,17 @@ class Layout:
                 "If it has an entry for each row, name it in local_params."
             )
         return None
+
+
+def _check_same_data(fingerprints: list[Any], plate: str | None) -> None:
+    for name, (size, total) in fingerprints[0].items():
+        others = [view.get(name, (size, total)) for view in fingerprints]
+        if not all(n == size and math.isclose(t, total, rel_tol=1e-5) for n, t in others):
+            warn(
+                f"Site {name!r} is outside plate {plate!r}, so the ranks' terms are averaged, but "
+                "its data differs between them. If it observes this rank's rows, the posterior "
+                "will be too wide: move it into that plate."
+            )
 
 
 def _check_same_names(reports: list[Any]) -> None:
