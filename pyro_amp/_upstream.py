@@ -177,8 +177,6 @@ PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 # An RNN keeps a second list of its weights.
 RNN_NAMES, RNN_WEIGHTS, RNN_REFS = "_flat_weights_names", "_flat_weights", "_flat_weight_refs"
-# An autoguide holds its model under this key, and erases it when pickled.
-GUIDE_MODEL = "_model"
 # What Pyro's modules and handlers note down during a run, as opposed to their settings.
 BOOKKEEPING = frozenset({"_pyro_context", "_prototype_frames"})
 # The dicts in which the param store keeps everything.

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
-from pyro.infer.util import torch_item
+from pyro.infer.util import is_validation_enabled, torch_item
 from pyro.poutine import Trace
 from pyro.util import warn_if_nan
 from torch import Tensor
@@ -101,7 +101,8 @@ class AmpELBO(ELBO):
         if self.compile:
             self._compiled.note_uncompiled_method(self.compile == "strict")
         loss, surrogate = self._ordinary.evaluate(Problem(self, model, guide, args, kwargs))
-        warn_if_nan(loss, "loss")
+        if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
+            warn_if_nan(loss, "loss")
         if not isinstance(surrogate, Tensor):
             return torch.tensor(float(loss))
         return loss + (surrogate - surrogate.detach())

@@ -157,6 +157,7 @@ def test_a_lazy_guide_of_another_shape_takes_the_load_back(tmp_path):
     svi.step(x[:, :2], y)
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_saving_leaves_a_loadable_file(tmp_path):
     script = f"""
 import os, signal, time, pyro, torch, pyro_amp

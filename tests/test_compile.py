@@ -127,6 +127,20 @@ def test_gradients_do_not_share_memory_and_lgamma_may_turn_negative():
 
 
 @inductor
+def test_thin_products_and_sums_of_large_matrices():
+    def model(batch, y):
+        effects = pyro.param("effects", lambda: torch.randn(3, 300))
+        rows, columns = pyro.param("rows", torch.ones(256, 1)), pyro.param("columns", y[0] + 1)
+        with pyro.plate("genes", 300), pyro.plate("cells", 256):
+            pyro.sample("y", dist.Normal((batch @ effects) * rows + columns, 1.0), obs=y)
+
+    elbo, y = AmpTraceELBO(compile="strict"), torch.randn(256, 300)
+    for _ in range(2):
+        assert_matches_stock(elbo, model, no_guide, torch.rand(256, 3), y, tolerance=1e-4)
+    assert elbo.compile_status.compiled
+
+
+@inductor
 def test_an_index_out_of_range_raises_on_many_threads():
     script = """
 import pyro, pytest, torch, pyro_amp

@@ -14,7 +14,7 @@ def run_ranks(folder, size, *names, **environment):
         assert output.count(f"passed {name}") == size - (name == "a_dead_rank")
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_scenarios(size, tmp_path):
     run_ranks(tmp_path, size, *(name for name in SCENARIOS if name != "continues_the_relay"))
 

@@ -44,6 +44,7 @@ def test_precision_is_honoured_or_refused(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+@pytest.mark.slow
 def test_two_processes_follow_one_and_hand_back(strategy, tmp_path):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     assert "passed" in run_python(

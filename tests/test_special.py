@@ -1,6 +1,7 @@
 """The vectorised lgamma and digamma against float64, as arithmetic and as compiled."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -25,7 +26,8 @@ def evaluate(request):
     function = _all
     if request.param == "compiled":
         graph = torch.fx.symbolic_trace(_all)
-        function = compile_graph(graph, [torch.ones(SIZE)], backend.options())
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            function = compile_graph(graph, [torch.ones(SIZE)], backend.options())
     return lambda x: [y[: len(x)] for y in function(x.repeat(SIZE // len(x) + 1)[:SIZE])]
 
 

@@ -203,6 +203,7 @@ class TestFit:
 
 @pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.slow
 def test_memory_does_not_grow(compile, no_inductor, steps=20_000):
     def model(y):
         pyro.sample("y", dist.Normal(pyro.param("p", lambda: torch.zeros(())), 1.0), obs=y)
