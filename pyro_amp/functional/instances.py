@@ -70,6 +70,13 @@ class Swaps:
         _set(module, "__dict__", fields)
         return fields
 
+    def put_plain(self, by_module: list[tuple[nn.Module, dict[str, Tensor]]]) -> None:
+        """`put_parameter` for modules that need no special care."""
+        for module, values in by_module:
+            fields = self._fields(module)
+            fields[PARAMETERS].update(values)
+            fields.update(values)
+
     def put_parameter(
         self, module: nn.Module, name: str, value: Tensor, constrained: Tensor | None = None
     ) -> None:

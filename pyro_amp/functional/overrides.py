@@ -17,6 +17,7 @@ from pyro_amp._warnings import some_of
 from pyro_amp.functional import keys
 from pyro_amp.functional.instances import Swaps
 from pyro_amp.functional.keys import CONSTRAINED, PARAMETRIZED, Index
+from pyro_amp.functional.plain import PlainMatch, match_plain
 from pyro_amp.functional.store import site_value
 from pyro_amp.params import site_names
 
@@ -43,9 +44,14 @@ class Overrides:
         self._used: set[str] = set()
         self._sites_seen: set[str] = set()
         self.modules_called: set[int] = set()
+        self._unindexed: PlainMatch | None = None  # Most plain trees never meet the store.
 
     def install(self) -> None:
         if isinstance(self._target, nn.Module):
+            if not self._strict and (match := match_plain(self._target, self._params)):
+                self._unindexed = match
+                self.swaps.put_plain(match.by_module)
+                return
             self._index.add(self._target)
             if self._index.pyro_modules and (lazy := self._index.lazy_guides()):
                 raise keys.lazy_error(f"The {type(lazy[0]).__name__} guide")
@@ -77,12 +83,6 @@ class Overrides:
                 if earlier[1] is not value:
                     raise _conflict(earlier[0], key)
                 self.swaps.put(module, kind, name, value)
-            elif (
-                type(value) is Tensor
-                and id(original) not in chosen
-                and _same_shape(value, original)
-            ):
-                chosen[id(original)] = key, value, None
             else:
                 self._choose(key, value, original, None)
         if computed:
@@ -181,6 +181,11 @@ class Overrides:
 
     def answer(self, name: str, init: Any, constraint: Any) -> Tensor | None:
         """The value of a param site, or None to leave it to the store."""
+        if (match := self._unindexed) is not None:
+            self._unindexed = None
+            for key, original in zip(match.keys, match.originals):
+                self._chosen[id(original)] = key, self._params[key], None
+                self._originals[id(self._params[key])] = original
         if id(init) in self._originals:  # `pyro.module` passes on what we put into a module.
             return site_value(init, self._originals[id(init)])
         stored = upstream.stored_params().get(name)
@@ -242,10 +247,6 @@ class Overrides:
             raise keys.unknown_key_error(key, {*self._known_sites, *self._sites_seen})
         if self._strict:
             _require_none_missing(sorted(self._sites_seen))
-
-
-def _same_shape(value: Tensor, original: Tensor) -> bool:
-    return type(original) is nn.Parameter and value.shape == original.shape
 
 
 def _interchangeable(first: Choice, second: Choice) -> bool:
