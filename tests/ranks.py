@@ -21,7 +21,7 @@ from torch import nn
 
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.distributed import DistributedSVI, shard
-from pyro_amp.optim import SGD, Adam, ClippedAdam
+from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
 from tests.helpers import no_guide, store, values
 
 SCENARIOS = {}
@@ -296,7 +296,44 @@ def local_parameters_are_never_sent(folder):
             per_step.append(list(sent))
     finally:
         td.all_reduce = real
-    assert per_step[0] == per_step[1] and len(sent) == 2
+    assert per_step[0] == per_step[1] and len(sent) == 3
+
+
+@scenario
+def each_global_has_its_optimizer_state_on_one_rank(folder):
+    def model(y, step):
+        if step >= 2:  # Late, and so owned otherwise than in a run that has it from the start.
+            wide = pyro.param("wide", torch.ones(50))
+            if step != 3:  # Without a gradient, it must coast although one rank has its momentum.
+                pyro.factor("pull", -wide.square().sum())
+        hierarchy(y)
+
+    def run(kind, y, make_optim, **options):
+        pyro.clear_param_store()
+        guide, optim = AutoDelta(hierarchy, init_loc_fn=init_to_feasible), make_optim()
+        for steps in (range(4), range(4, 6)):  # A second SVI takes over the optimizer.
+            svi = kind(model, lambda y, step: guide(y), optim, AmpTraceELBO(), **options)
+            if options and steps[0]:
+                with pytest.raises(RuntimeError, match="before save"):
+                    svi.save(folder / "early.pt")
+            for step in steps:
+                svi.step(y, step)
+                if hasattr(optim, "step"):
+                    optim.step()
+        svi.save(path := folder / f"{kind.__name__}{0 if options else td.get_rank()}.pt")
+        saved = torch.load(path)["optimizer"]["wide"]
+        return values(), optim.get_state(), saved.get("optimizer", saved)["state"]
+
+    schedule = {"optimizer": torch.optim.Adagrad, "optim_args": {"lr": 0.1}, "gamma": 0.5}
+    for make_optim in (
+        lambda: ClippedAdam({"lr": 0.1, "lrd": 0.8}, {"clip_global_norm": 1.0}),
+        lambda: ExponentialLR(schedule),
+    ):
+        expected, _, expected_saved = run(SVI, Y, make_optim)
+        actual, state, saved = run(DistributedSVI, shard(Y), make_optim, shard_plate="cells")
+        close((actual, saved), (own_rows(expected), expected_saved))
+        holders = {n: sum(gathered(bool(s.get("optimizer", s)["state"]))) for n, s in state.items()}
+        assert holders == {"AutoDelta.level": td.get_world_size(), "AutoDelta.mean": 1, "wide": 1}
 
 
 @scenario

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from pyro_amp._upstream import tree_map_only
 from pyro_amp.distributed.layout import Layout
+from pyro_amp.optim.state import moments_of
 
 _OWN_FIELDS = ("random", "loss", "fit")
-
-
-def _moments(optimizer_state: dict[str, Any]) -> dict[str, Any]:
-    return optimizer_state.get("optimizer", optimizer_state)["state"].get(0, {})
 
 
 def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict:
@@ -22,22 +19,25 @@ def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor
         return {**optimizer_state, "optimizer": _with_moments(optimizer_state["optimizer"], change)}
     moments = {
         key: change(key, value) if isinstance(value, Tensor) and value.dim() else value
-        for key, value in _moments(optimizer_state).items()
+        for key, value in moments_of(optimizer_state).items()
     }
     return {**optimizer_state, "state": {0: moments} if moments else {}}
 
 
-def own_part(state: dict[str, Any], layout: Layout) -> dict[str, Any]:
+def own_part(state: dict[str, Any], layout: Layout, owned: set[str]) -> dict[str, Any]:
     """What only this rank knows."""
     part = {field: state[field] for field in (*_OWN_FIELDS, "module_tensors")}
     for field in ("params", "optimizer"):
         part[field] = {n: value for n, value in state[field].items() if n in layout.local_axes}
+    part["owned"] = {name: value for name, value in state["optimizer"].items() if name in owned}
     return tree_map_only(Tensor, Tensor.cpu, part)
 
 
 def join(state: dict[str, Any], parts: list[dict[str, Any]], layout: Layout) -> dict[str, Any]:
     """A file that plain `SVI` can load, with a section that lets the same ranks resume exactly."""
     params, optimizer = dict(state["params"]), dict(state["optimizer"])
+    for part in parts:
+        optimizer.update(part["owned"])
     for name in parts[0]["params"]:
         axis = layout.local_axes[name]
         params[name] = torch.cat([part["params"][name] for part in parts], axis)
@@ -48,7 +48,7 @@ def join(state: dict[str, Any], parts: list[dict[str, Any]], layout: Layout) -> 
                     f"Cannot join the optimizer state {key!r} of the sharded {name!r}, which has "
                     "not one entry for each value. Use an element-wise optimizer, such as Adam."
                 )
-            pieces = [_moments(part["optimizer"][name])[key] for part in parts]
+            pieces = [moments_of(part["optimizer"][name])[key] for part in parts]
             return torch.cat(pieces, axis)
 
         if name in optimizer:

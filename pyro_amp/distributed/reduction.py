@@ -1,7 +1,7 @@
 """Combining the ranks' gradients in a few large collectives, in name order."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[int]]:
         yield bucket
 
 
-def _sum_all(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
+def sum_all(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
     sums = list(tensors)
     for bucket in _buckets(tensors):
         device = tensors[bucket[0]].device
@@ -39,32 +39,40 @@ def _sum_all(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def reduce_gradients(
-    ranks: Ranks, layout: Layout, used: dict[str, Tensor], factor: float, norms: list[nn.Module]
+    ranks: Ranks,
+    layout: Layout,
+    used: dict[str, Tensor],
+    factor: float,
+    norms: list[nn.Module],
+    has_momentum: Callable[[Tensor], bool],
 ) -> dict[str, Tensor]:
     """Sum global gradients times `factor`, and average the running statistics of `norms`.
 
-    Returns the parameters that any rank used.
+    Returns the parameters that any rank used. Each has a gradient on all ranks or on none.
     """
     trained = {name: param for name, param in layout.params.items() if param.requires_grad}
     shared = {name: param for name, param in trained.items() if name not in layout.local_axes}
     flags = [
-        [name in used, p.grad is not None, p.grad is not None and p.grad.is_sparse]
+        [name in used, False, False, has_momentum(p)]
+        if p.grad is None
+        else [name in used, True, p.grad.is_sparse, False]
         for name, p in trained.items()
     ]
     grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in shared.values()]
     statistics = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
     payload = [*grads, *statistics]
     like = payload[0] if payload else torch.empty(0)
-    *sums, counts = _sum_all(ranks, [*payload, like.new_tensor(flags)])
+    *sums, counts = sum_all(ranks, [*payload, like.new_tensor(flags)])
     for buffer, total in zip(statistics, sums[len(grads) :]):
         buffer.copy_(total / ranks.size)
     totals = dict(zip(shared, sums))
     result = {}
-    for (name, param), (is_used, has_grad, is_sparse) in zip(trained.items(), counts.tolist()):
+    for (name, param), count in zip(trained.items(), counts.tolist()):
+        is_used, has_grad, is_sparse, coasts = count
         if has_grad and name in totals:
             total = totals[name] if factor == 1 else totals[name].mul_(factor)
             param.grad = total.to_sparse(1) if is_sparse else total
-        elif has_grad and param.grad is None and not is_sparse:
+        elif (has_grad or (is_used and coasts)) and param.grad is None and not is_sparse:
             param.grad = torch.zeros_like(param)
         if is_used:
             result[name] = param

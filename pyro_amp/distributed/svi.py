@@ -19,8 +19,10 @@ from pyro_amp.checkpoint import format as file_format
 from pyro_amp.chunks import check_covered
 from pyro_amp.distributed import joining, reduction
 from pyro_amp.distributed.layout import GlobalShare, Layout, Probe, refuse_joint_guides
+from pyro_amp.distributed.owners import Owners
 from pyro_amp.distributed.ranks import Ranks
 from pyro_amp.optim import AmpOptim
+from pyro_amp.optim.amp_optim import Peers
 from pyro_amp.params import as_arguments
 from pyro_amp.svi import SVI, clear_gradients
 
@@ -57,6 +59,7 @@ class DistributedSVI(SVI):
         self._ranks = Ranks(group)
         self._plate = shard_plate
         self._layout = Layout(self._ranks, shard_plate, local_params)
+        self._owners = Owners(self._ranks, self._layout, always=shard_plate is not None)
         self._norms: list[nn.Module] = []
         self._held: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
         self._scaled: Any = None
@@ -180,17 +183,20 @@ class DistributedSVI(SVI):
         return loss, used, is_known
 
     def _finish(self, loss: float, used: dict[str, Tensor], weight: float) -> float:
-        if self._ranks.size > 1:
-            used = reduction.reduce_gradients(self._ranks, self._layout, used, weight, self._norms)
-        if isinstance(self.optim, AmpOptim):
-            self.optim._whole_norms = functools.partial(
-                reduction.whole_norms, self._ranks, self._layout
+        ranks, layout = self._ranks, self._layout
+        if ranks.size > 1:
+            used = reduction.reduce_gradients(
+                ranks, layout, used, weight, self._norms, self._has_momentum
             )
+        if isinstance(self.optim, AmpOptim):
+            whole_norms = functools.partial(reduction.whole_norms, ranks, layout)
+            self.optim._peers = Peers(whole_norms, self._owners.elsewhere)
         try:
             self._update(used)
         finally:
             if isinstance(self.optim, AmpOptim):
-                self.optim._whole_norms = None
+                self.optim._peers = Peers()
+            self._owners.share_values(used)
         return loss * weight
 
     def _coverage_weight(self, plate: str, counts: Any) -> float:
@@ -233,6 +239,7 @@ class DistributedSVI(SVI):
 
         probe, _ = self._ranks.together("meeting new parameters", look)
         self._layout.extend(probe, used)
+        self._owners.assign(self.optim)
         shapes = [tuple(buffer.shape) for norm in self._norms for buffer in norm.buffers()]
         self._ranks.together(f"normalising with statistics of shapes {shapes}", lambda: None)
 
@@ -249,8 +256,17 @@ class DistributedSVI(SVI):
         return self._ranks.rank == 0
 
     def _save(self, path: StrPath, fit_progress: dict[str, Any] | None) -> None:
-        state, _ = self._ranks.together("save", lambda: self._checkpoints.state(fit_progress))
-        parts = self._ranks.collect(joining.own_part(state, self._layout))
+        def own_state() -> dict[str, Any]:
+            state = self._checkpoints.state(fit_progress)
+            if self._scaled and state["params"] and not (self._layout.is_agreed or self._held):
+                raise RuntimeError(
+                    "It is not yet known which parameters are sharded, so they cannot be joined. "
+                    "Call step or evaluate_loss before save."
+                )
+            return state
+
+        state, _ = self._ranks.together("save", own_state)
+        parts = self._ranks.collect(joining.own_part(state, self._layout, self._owners.own_names()))
 
         def write() -> None:
             if parts is not None:

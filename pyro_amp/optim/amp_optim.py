@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyro.optim import PyroOptim
 from torch import Tensor
@@ -23,12 +23,20 @@ from pyro_amp.optim.state import optimizer_of
 Options = dict[str, Any] | Callable[..., dict[str, Any]]
 
 
+class Peers(NamedTuple):
+    """What an update must know of other processes that take part in it."""
+
+    whole_norms: clipping.WholeNorms | None = None
+    elsewhere: frozenset[int] = frozenset()  # The ids of parameters to clip, but not to update.
+
+
 @dataclass
 class _Routine:
     """What was worked out for the last call, and holds while calls look the same."""
 
     given: list[int]
     params: list[Tensor]
+    elsewhere: frozenset[int]
     status: list[Any] | None = None
     steppers: list[Any] | None = None
     limits: list[dict[str, float]] | None = None
@@ -72,7 +80,7 @@ class AmpOptim(PyroOptim):
         self._hooks: OrderedDict[int, Callable[[str, Tensor], object]] = OrderedDict()
         self._routine: _Routine | None = None
         self._scaler_target = ScalerTarget()
-        self._whole_norms: clipping.WholeNorms | None = None
+        self._peers = Peers()
 
     @property
     def optim_objs(self) -> dict[Tensor, Any]:
@@ -132,7 +140,9 @@ class AmpOptim(PyroOptim):
         if status != routine.status or routine.steppers != list(map(self.optim_objs.get, params)):
             params = self._prepare(routine, params)
         if routine.limits is not None:
-            clipping.clip(params, routine.limits, self._whole_norms)
+            clipping.clip(params, routine.limits, self._peers.whole_norms)
+        if routine.elsewhere:
+            params = [p for p in params if id(p) not in routine.elsewhere]
         if args or kwargs:
             for param in params:
                 optimizer_of(self.optim_objs[param]).step(*args, **kwargs)
@@ -145,11 +155,12 @@ class AmpOptim(PyroOptim):
     def _routine_for(self, params: Iterable[Tensor]) -> _Routine:
         listed = [params] if isinstance(params, Tensor) else list(params)
         given = list(map(id, listed))
-        if self._routine is None or self._routine.given != given:
+        routine, elsewhere = self._routine, self._peers.elsewhere
+        if routine is None or routine.given != given or routine.elsewhere != elsewhere:
             ordered = self._registry.in_name_order(listed, not isinstance(params, set | frozenset))
             self._registry.park_the_departed(ordered)
-            self._routine = _Routine(given, ordered)
-        return self._routine
+            routine = self._routine = _Routine(given, ordered, elsewhere)
+        return routine
 
     def _prepare(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
         """Meet new parameters, and refuse now what would fail halfway through the update."""
@@ -162,6 +173,8 @@ class AmpOptim(PyroOptim):
         for param, optimizer in zip(params, map(optimizer_of, steppers)):
             if param.grad is not None and (problem := layout_problem(optimizer, param.grad)):
                 raise ValueError(f"Cannot update {names[param]!r}: {problem}.")
+            if id(param) in routine.elsewhere:
+                optimizer.state.pop(param, None)
         limits = [self._registry.limits[p] for p in params]
         routine.status = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
         routine.steppers, routine.plan = steppers, None
@@ -215,7 +228,7 @@ class AmpOptim(PyroOptim):
 
     def __getstate__(self) -> dict[str, Any]:
         """State travels by name, as in a file. Hooks stay behind, as with torch's optimizers."""
-        live = ("_registry", "_hooks", "_routine", "_scaler_target", "_whole_norms")
+        live = ("_registry", "_hooks", "_routine", "_scaler_target", "_peers")
         state = {key: value for key, value in vars(self).items() if key not in live}
         return {**state, "_saved": self.get_state()}
 

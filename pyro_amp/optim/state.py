@@ -27,6 +27,11 @@ def state_of(stepper: Any) -> dict[str, Any]:
     return {"scheduler": stepper.state_dict(), "optimizer": saved}
 
 
+def moments_of(state: dict[str, Any]) -> dict[str, Any]:
+    """What the optimizer has gathered about its parameter, from the result of `state_of`."""
+    return state.get("optimizer", state)["state"].get(0, {})
+
+
 def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) -> None:
     optimizer = optimizer_of(stepper)
     state = copy.deepcopy(state)  # torch would go on writing into the caller's tensors.
