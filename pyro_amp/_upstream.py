@@ -50,13 +50,27 @@ tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Any], options: dict) -> Callable:
-    """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need."""
-    from torch._inductor import standalone_compile  # Takes seconds to import.
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    options: dict,
+    wrap_allocator: Callable[[Callable], Callable] | None = None,
+) -> Callable:
+    """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need.
 
-    return standalone_compile(
+    It has no option for an allocator, so we rebind that name in the module that it generates.
+    """
+    from torch._inductor import standalone_compile  # Takes seconds to import.
+    from torch._inductor.codecache import PyCodeCache
+
+    earlier = set(PyCodeCache.modules)
+    compiled = standalone_compile(
         graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": options}
     )
+    for names in map(vars, set(PyCodeCache.modules) - earlier):
+        if wrap_allocator is not None and "empty_strided_cpu" in names:
+            names["empty_strided_cpu"] = wrap_allocator(names["empty_strided_cpu"])
+    return compiled
 
 
 def inductor_has_option(name: str) -> bool:

@@ -91,6 +91,7 @@ class AmpELBO(ELBO):
 
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """An estimate of the negative ELBO."""
+        self._compiled.release_memory()
         problem = Problem(self, model, guide, args, kwargs)
         return _noting_nan(float(torch_item(self._ordinary.evaluate(problem)[0])))
 

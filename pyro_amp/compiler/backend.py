@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from pyro_amp._upstream import compile_graph, inductor_has_option
+from pyro_amp.compiler import scratch
 from pyro_amp.compiler.graphs import Graphs
 from pyro_amp.compiler.refusal import Refusal
 
@@ -31,7 +32,8 @@ def compile_main(graphs: Graphs) -> Callable:
             # Inductor warns of its own deprecated calls, which is fatal where warnings are errors.
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("ignore", category)
-            return compile_graph(graphs.main, examples, options())
+            allocator = scratch.allocator if graphs.has_large_buffers else None
+            return compile_graph(graphs.main, examples, options(), allocator)
     except Exception as error:
         summary = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:300]}"
         if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary:

@@ -18,6 +18,7 @@ from pyro_amp.compiler.observer import Observer
 from pyro_amp.compiler.program import Program, same_graph
 from pyro_amp.compiler.recording import Recording, Variables, record
 from pyro_amp.compiler.refusal import Refusal
+from pyro_amp.compiler.scratch import Scratch
 from pyro_amp.compiler.snapshot import Snapshot, address, host_randomness, same_value
 from pyro_amp.compiler.verify import verify
 from pyro_amp.ordinary import OrdinaryStep, Problem
@@ -43,6 +44,7 @@ class Capturer:
 
     def __init__(self) -> None:
         self.compiled: dict[str, Callable] = {}
+        self.scratch = Scratch()
         self._built: dict[str, tuple[Callable, Callable]] = {}
         self._varying: set[Hashable] = set()
         self._must_bake: set[Hashable] = set()
@@ -173,7 +175,8 @@ class Capturer:
                 raise too_many_variants(f"it has been compiled {MOST_COMPILATIONS} times already")
             _tell("compiling the step, which can take a minute...")
             start = time.perf_counter()
-            self.compiled[key] = backend.compile_main(built)
+            main = backend.compile_main(built)
+            self.compiled[key] = self.scratch.serving(main) if built.has_large_buffers else main
             _tell(f"compiled in {time.perf_counter() - start:.1f} s")
         return self.compiled[key]
 

@@ -13,6 +13,7 @@ from torch import fx
 from pyro_amp._upstream import tree_map_only
 from pyro_amp.compiler.builder import Builder
 from pyro_amp.compiler.rewrites import add_rewritten
+from pyro_amp.compiler.scratch import SMALLEST_BYTES
 from pyro_amp.compiler.tape import Operation, Tape, Value
 
 aten = torch.ops.aten
@@ -24,6 +25,7 @@ class Graphs(NamedTuple):
     draws: fx.GraphModule
     main: fx.GraphModule
     main_inputs: list[Value]
+    has_large_buffers: bool
 
 
 def _ancestry(
@@ -78,6 +80,11 @@ def _lstm_for_backward(*args: Any) -> Any:
         )
 
 
+def _is_large(value: Value) -> bool:
+    size = math.prod(value.shape) * value.dtype.itemsize
+    return value.device.type == "cpu" and size >= SMALLEST_BYTES
+
+
 def build(
     tape: Tape, loss: Value, grads: list[Value], extras: list[Value], conditions: list[Value]
 ) -> Graphs:
@@ -111,4 +118,5 @@ def build(
         draws.finish([draws.nodes[value] for value in handed_over]),
         main.finish([status.node, *(main.nodes[value] for value in (*grads, *extras))]),
         handed_over,
+        any(_is_large(value) for op in late for value in op.results),
     )

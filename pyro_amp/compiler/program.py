@@ -100,13 +100,15 @@ class Program:
             taken.add(grad.untyped_storage())
         return found
 
-    def check_if_due(
+    def count_run(self) -> bool:
+        """Whether `check` is due."""
+        self.runs += 1
+        return self.runs >= self.next_check
+
+    def check(
         self, problem: Problem, ordinary: OrdinaryStep, inputs: list[Tensor], draws: dict
     ) -> None:
         """Run the Python again on this step's draws, in case it reads what no guard can see."""
-        self.runs += 1
-        if self.runs < self.next_check:
-            return
         self.next_check += min(self.runs * (CHECK_GROWTH - 1), LONGEST_UNCHECKED)
         with _random.preserved():
             _random.set_torch_state(draws)

@@ -71,6 +71,10 @@ class CompiledStep:
     def status(self) -> CompileStatus:
         return CompileStatus(self._reason is None, self._reason, len(self._capturer.compiled))
 
+    def release_memory(self) -> None:
+        """Make room for a pass that runs the ordinary way."""
+        self._capturer.scratch.release()
+
     def note_uncompiled_method(self, strict: bool) -> None:
         self._report(
             Refusal("differentiable_loss was called", "Use SVI, or call loss_and_grads."), strict
@@ -116,6 +120,7 @@ class CompiledStep:
 
     def _fall_back(self, problem: Problem, refusal: Refusal) -> Result:
         self._report(refusal, problem.elbo.compile == "strict")
+        self.release_memory()
         with ParamCollector() as collector:
             return self._ordinary.accumulate(problem), collector.usage
 
@@ -133,9 +138,10 @@ class CompiledStep:
         originals = [inputs[index].detach().clone() for index in program.written]
         loss, outputs = program.run(inputs)
         stale = None
-        if loss == loss:
+        if loss == loss and program.count_run():
+            self.release_memory()
             try:
-                program.check_if_due(problem, self._ordinary, inputs, draws)
+                program.check(problem, self._ordinary, inputs, draws)
             except Refusal as refusal:
                 stale = refusal
         if loss != loss or stale:
@@ -168,6 +174,7 @@ class CompiledStep:
             copy.copy(ordinary.loss_scale),
             ordinary.redone_draws,
         )
+        self.release_memory()
         self._capturer.note_changes(problem, self._programs)
         try:
             with BufferLog() as buffers, ParamCollector() as collector, Observer() as observer:
