@@ -1,6 +1,7 @@
 """Prints the tables of docs/benchmarks.md."""
 
 import argparse
+import os
 import warnings
 
 import torch
@@ -31,6 +32,7 @@ def main() -> None:
         parser.error(f"no such section: {', '.join(unknown)}")
     if options.device != "cpu":
         torch.set_default_device(options.device)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log into the tables.
     warnings.filterwarnings("ignore", "Layers run in float32")  # The first line says so.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
     print(describe_machine())

@@ -36,7 +36,7 @@ def speed() -> None:
                     "bfloat16": contenders.ours(workload, dtype=torch.bfloat16),
                     "autocast": contenders.plain_autocast(workload),
                 }
-                stock, *rest = race(field, rounds=3 if name == "wide_vae" else 9).values()
+                stock, *rest = race(field, rounds=7 if name == "wide_vae" else 21).values()
             rows.append([f"`{name}`", count, duration(stock), *(f"{stock / t:.2f}x" for t in rest)])
     header = ["workload", "threads", "stock step", "ours", "ours, bfloat16", "plain autocast"]
     table("The two-line change", header, rows)

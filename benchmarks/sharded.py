@@ -31,7 +31,7 @@ def _contender(spots: int, compile: object, is_sharded: bool) -> Contender:
 def _state_bytes(contender: Contender) -> int:
     with contender.active():
         states = contender.step.func.__self__.optim.get_state().values()
-        moments = [tensor for state in states for tensor in state["state"][0].values()]
+        moments = [tensor for state in states for tensor in state["state"].get(0, {}).values()]
         params = [param for _, param in pyro.get_param_store().named_parameters()]
     return sum(tensor.nbytes for tensor in [*params, *moments])
 
@@ -48,10 +48,11 @@ def _seconds(contender: Contender | None) -> float:
     if contender is None:
         return 0.0
     with contender.active():
+        contender.step()  # Wakes the process and fills its caches.
         start = time.perf_counter()
-        for _ in range(3):
+        for _ in range(5):
             contender.step()
-        return (time.perf_counter() - start) / 3
+        return (time.perf_counter() - start) / 5
 
 
 def _rank(rank: int, folder: str) -> None:
@@ -61,11 +62,12 @@ def _rank(rank: int, folder: str) -> None:
     for spots, compile in ((1000, False), (1000, "strict"), (10_000, "strict")):
         alone = None if rank else _contender(spots, compile, is_sharded=False)
         shared = _contender(spots, compile, is_sharded=True)
-        samples = [(_seconds(alone), _seconds(shared)) for _ in range(9)]
+        samples = [(_seconds(alone), _seconds(shared)) for _ in range(15)]
         one, two = map(statistics.median, zip(*samples))
-        sent = _bytes_sent(shared)
+        sent, fullest = _bytes_sent(shared), torch.tensor(_state_bytes(shared))
+        dist.all_reduce(fullest, dist.ReduceOp.MAX)
         if alone is not None:
-            share = _state_bytes(shared) / _state_bytes(alone)
+            share = fullest.item() / _state_bytes(alone)
             kind = "compiled" if compile else "ordinary"
             rows.append(
                 [
@@ -83,7 +85,7 @@ def _rank(rank: int, folder: str) -> None:
             "step",
             "one rank",
             "two ranks",
-            "parameter and optimizer memory on each",
+            "parameter and optimizer memory, fuller rank",
             "bytes sent a step",
         ]
         table("`spatial_counts` over two gloo ranks of one thread", header, rows)

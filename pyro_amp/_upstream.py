@@ -1,6 +1,7 @@
 """Every private torch and Pyro name in use, with the reason. See tests/test_upstream.py."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,9 @@ foreach_norm = torch._foreach_norm
 foreach_clamp_min = torch._foreach_clamp_min_
 foreach_clamp_max = torch._foreach_clamp_max_
 
+# The public one is a context manager, which costs a small model's step several per cent.
+set_grad_enabled = torch._C._set_grad_enabled
+
 # The only common bases of the convolution layers and of the layers with running statistics.
 ConvBase = _ConvNd
 NormBase = _NormBase
@@ -63,6 +67,9 @@ def compile_graph(
     from torch._inductor import standalone_compile  # Takes seconds to import.
     from torch._inductor.codecache import PyCodeCache
 
+    for node in graph.graph.nodes:
+        if node.op == "call_method":  # The cache skips graphs whose methods lack Dynamo's mark.
+            node.args[0].meta.setdefault("example_value", None)
     earlier = set(PyCodeCache.modules)
     compiled = standalone_compile(
         graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": options}
@@ -110,9 +117,9 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
-def gradient_hooks(leaf: Tensor) -> tuple[Any, Any]:
-    """Hooks that run before and after `.grad` is written; a graph holds only the former."""
-    return leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+# A tensor's hooks that run before and after `.grad` is written; a graph holds only the former.
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
 
 def inside_custom_function() -> bool:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro.infer.util import is_validation_enabled, torch_item
@@ -24,8 +23,7 @@ from pyro_amp.precision.policy import Policy, half_parameter_error
 from pyro_amp.precision.rounding import coarse_site
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """An ELBO with the model, guide and arguments of one step."""
 
     elbo: Any
@@ -35,7 +33,7 @@ class Problem:
     kwargs: dict[str, Any]
 
     def with_arguments(self, args: tuple, kwargs: dict[str, Any]) -> "Problem":
-        return replace(self, args=args, kwargs=kwargs)
+        return self._replace(args=args, kwargs=kwargs)
 
     def policy(self, **options: Any) -> Policy:
         return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)

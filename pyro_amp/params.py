@@ -29,6 +29,7 @@ class Usage(NamedTuple):
 
     params: dict[str, Tensor]
     plates: dict[str, tuple[int, Tensor]]
+    is_finite: bool = False  # Whether their gradients have been checked already.
 
 
 class ParamCollector(Messenger):

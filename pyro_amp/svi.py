@@ -65,7 +65,7 @@ class SVI(pyro.infer.SVI):
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one step and return the loss. Non-finite gradients skip the update."""
         loss, usage = self._local_step(args, kwargs)
-        self._update(usage.params)
+        self._update(usage.params, usage.is_finite)
         return loss
 
     def step_chunked(self, chunks: Iterable, plate: str) -> float:
@@ -167,7 +167,7 @@ class SVI(pyro.infer.SVI):
 
         return chunking.accumulate_chunks(chunks, plate, run, self._params.values())
 
-    def _update(self, params: dict[str, Tensor]) -> None:
+    def _update(self, params: dict[str, Tensor], is_finite: bool = False) -> None:
         listed = list(params.values())
         self._params = params
         # Pyro's SVI leaves zeros behind, so a parameter unused this time coasts on its momentum.
@@ -176,7 +176,8 @@ class SVI(pyro.infer.SVI):
                 param.grad = torch.zeros_like(param)
         try:
             if isinstance(self.optim, AmpOptim):
-                self.optim(listed)
+                is_plain = type(self.optim).__call__ is AmpOptim.__call__
+                (self.optim._step_checked if is_finite and is_plain else self.optim)(listed)
             elif all_finite([param.grad for param in listed if param.grad is not None]):
                 self.optim(listed)
                 self._own_skips.accept()

@@ -226,3 +226,16 @@ def test_large_buffers_are_reused_but_never_while_someone_holds_them():
     assert gradient(0.0).data_ptr() in addresses
     elbo.loss(model, no_guide, torch.zeros(2**19))
     assert not elbo._compiled._capturer.scratch._free
+
+
+def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):
+    def model():
+        pyro.factor("pull", -pyro.param("w", torch.ones(2)).square().sum())
+
+    svi = SVI(model, no_guide, Adam({}), AmpTraceELBO(compile="strict"))
+    svi.step()
+    before = values()
+    (store()["w"] * math.nan).sum().backward()
+    with pytest.warns(pyro_amp.PyroAmpWarning, match="Skipped"):
+        svi.step()
+    torch.testing.assert_close(values(), before, rtol=0, atol=0)

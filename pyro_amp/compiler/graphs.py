@@ -52,8 +52,13 @@ def _ancestry(
     return chosen
 
 
+def _layout(value: Value) -> tuple:
+    return value.shape, value.stride, value.dtype, value.device
+
+
 def _add_draws(builder: Builder, operations: list[Operation]) -> None:
-    """Each call costs microseconds here, so `empty().normal_()` becomes one."""
+    """Each call and argument costs here, so `empty().normal_()` becomes the cheapest one call."""
+    alike = {_layout(value): node for value, node in builder.nodes.items()}
     for op, following in zip(operations, [*operations[1:], None]):
         if isinstance(op.result, Value) and op.result in builder.nodes:
             continue
@@ -63,8 +68,11 @@ def _add_draws(builder: Builder, operations: list[Operation]) -> None:
             {},
         )
         if op.func is aten.empty.memory_format and following is not None and is_noise:
-            options = {"dtype": op.result.dtype, "device": op.result.device}
-            node = builder.graph.call_function(torch.randn, (op.result.shape,), options)
+            if (template := alike.get(_layout(op.result))) is not None:
+                node = builder.graph.call_function(torch.randn_like, (template,))
+            else:
+                options = {"dtype": op.result.dtype, "device": op.result.device}
+                node = builder.graph.call_function(torch.randn, (op.result.shape,), options)
             builder.nodes[op.result] = builder.nodes[following.result] = node
         elif op.func is aten.mkldnn_rnn_layer.default:
             builder.add(op._replace(func=_lstm_for_backward))

@@ -33,11 +33,6 @@ def _settings() -> tuple:
     )
 
 
-def _hook_ids(leaf: Tensor) -> list:
-    before, after = upstream.gradient_hooks(leaf)
-    return [*(before or ()), *(after or ())]
-
-
 class _Writer:
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
@@ -91,7 +86,11 @@ class _Writer:
         name = self.inputs[source] = self._fetch(expression)
         if value.requires_grad:
             self.same(name, value)
-            self.equal(f"{self.constant(_hook_ids)}({name})", _hook_ids(value))
+            for kind in upstream.GRADIENT_HOOKS:
+                if hooks := getattr(value, kind):
+                    self.equal(f"list({name}.{kind})", list(hooks))
+                else:
+                    self.require(f"not {name}.{kind}")
         else:
             self.require(f"type({name}) is {self.constant(type(value))}")
         if torch.nn.parameter.is_lazy(value):
@@ -100,8 +99,11 @@ class _Writer:
             f"{name}.requires_grad is {value.requires_grad}"
             f" and {name}.dtype is {self.constant(value.dtype)}"
             f" and {name}.shape == {self.constant(value.shape)}"
-            f" and {name}.device == {self.constant(value.device)}"
         )
+        if value.is_cpu:
+            self.require(f"{name}.is_cpu")
+        else:
+            self.equal(f"{name}.device", value.device)
         if value.layout is torch.strided:
             self.equal(f"{name}.stride()", value.stride())
 

@@ -56,7 +56,8 @@ class Program:
         writes = {memory for op in tape.operations for memory in op.writes}
         self.written = [i for i, value in enumerate(tape.inputs) if value.memory in writes]
         self.uses_float16 = torch.float16 in self.recording.low_dtypes
-        self._usage = Usage(self.recording.params, {})
+        self._usage = Usage(self.recording.params, {}, is_finite=True)
+        self._trained = list({*self.recording.leaves, *self.recording.params.values()})
         # The guards fetch tensors afresh, so let go of them.
         sources: list[Hashable] = [
             None if isinstance(source, Tensor) else source for source in self.recording.sources
@@ -65,13 +66,13 @@ class Program:
 
     def run(self, inputs: list[Tensor]) -> tuple[float, list[Tensor]]:
         """The loss, or NaN if anything is amiss, and the other outputs."""
-        torch.set_grad_enabled(False)
+        upstream.set_grad_enabled(False)
         try:
             status, *outputs = self.main(*self.draws(*inputs))
         except (RuntimeError, IndexError):  # The ordinary step will say it better.
             return math.nan, []
         finally:
-            torch.set_grad_enabled(True)
+            upstream.set_grad_enabled(True)
         return status.item(), outputs
 
     def deliver(self, inputs: list[Tensor], outputs: list[Tensor]) -> Usage:
@@ -81,12 +82,18 @@ class Program:
             self._needs_copy = self._shared_or_misshapen(inputs, outputs)
         for index in self._needs_copy:
             outputs[index] = torch.empty_like(recording.leaves[index]).copy_(outputs[index])
-        for leaf, grad in zip(recording.leaves, outputs):
-            accumulate(leaf, grad)
+        usage = self._usage
+        if any(leaf.grad is not None for leaf in self._trained):
+            usage = usage._replace(is_finite=False)  # The graph has checked only its own share.
+            for leaf, grad in zip(recording.leaves, outputs):
+                accumulate(leaf, grad)
+        else:
+            for leaf, grad in zip(recording.leaves, outputs):
+                leaf.grad = grad
         for (leaf, dim, _), rows in zip(recording.marks, outputs[len(recording.leaves) :]):
             upstream.subsample_marks(leaf)[dim] = rows
         if self.plate is None or recording.plate is None:
-            return self._usage
+            return usage
         return Usage(recording.params, {self.plate: (recording.plate[0], outputs[-1])})
 
     def _shared_or_misshapen(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:

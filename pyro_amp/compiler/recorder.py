@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_amp import _random
 from pyro_amp import _upstream as upstream
+from pyro_amp._nested import find, map_tensors
 from pyro_amp.compiler.refusal import Refusal, user_line
 from pyro_amp.compiler.tape import Tape, Value
 
@@ -126,8 +127,9 @@ class Recorder(upstream.DispatchMode):
             raise self.refuse("the model has its own torch.Generator", "Use the global one.")
 
     def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        operands = [t for t in upstream.tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
-        named_args, named_kwargs = upstream.tree_map_only(Tensor, self.value, (args, kwargs))
+        operands = find(Tensor, (args, *kwargs.values()))
+        named_args = map_tensors(self.value, args)
+        named_kwargs = {key: map_tensors(self.value, item) for key, item in kwargs.items()}
         noted = func
         writes = self._note_writes(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
@@ -152,7 +154,7 @@ class Recorder(upstream.DispatchMode):
             self._check_plain(tensor)
             return self._name(tensor, memories.get(tensor.untyped_storage()), origin)
 
-        named_result = upstream.tree_map_only(Tensor, name_result, result)
+        named_result = map_tensors(name_result, result)
         self.tape.add(noted, named_args, named_kwargs, named_result, writes, is_random)
         return result
 
@@ -165,12 +167,11 @@ class Recorder(upstream.DispatchMode):
         if given.get("training") and "backward" not in str(func):  # Batch norm does not declare it.
             names += ["running_mean", "running_var"]
         writes = set()
-        for tensor in upstream.tree_leaves([given.get(name) for name in names]):
-            if tensor is not None:
-                memory, storage = self.value(tensor).memory, tensor.untyped_storage()
-                writes.add(memory)
-                if storage in self._outside and memory not in self._originals:
-                    self._originals[memory] = storage, storage.clone()
+        for tensor in find(Tensor, map(given.get, names)):
+            memory, storage = self.value(tensor).memory, tensor.untyped_storage()
+            writes.add(memory)
+            if storage in self._outside and memory not in self._originals:
+                self._originals[memory] = storage, storage.clone()
         return frozenset(writes)
 
     def _literal(self, tensor: Tensor) -> Tensor:

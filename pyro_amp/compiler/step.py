@@ -96,7 +96,7 @@ class CompiledStep:
 
     def _step(self, problem: Problem, plate: str | None) -> Result:
         self._allowance = min(self._allowance + 1 / STEPS_PER_CAPTURE, CAPTURES_AT_ONCE)
-        if not all(map(_is_harmless, HANDLER_STACK)):
+        if HANDLER_STACK and not all(map(_is_harmless, HANDLER_STACK)):
             cause = "the step runs inside a Pyro handler"
             return self._fall_back(
                 problem, Refusal(cause, "Wrap the model or guide in it instead.")

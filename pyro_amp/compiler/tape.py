@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyro_amp import _upstream as upstream
+from pyro_amp._nested import find
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +37,6 @@ class Operation(NamedTuple):
     results: list[Value]
 
 
-def _values_in(tree: Any) -> list[Value]:
-    return [leaf for leaf in upstream.tree_leaves(tree) if isinstance(leaf, Value)]
-
-
 @dataclass
 class Tape:
     operations: list[Operation] = field(default_factory=list)
@@ -53,7 +49,7 @@ class Tape:
     def add(
         self, func: Any, args: tuple, kwargs: dict, result: Any, writes: frozenset, is_random: bool
     ) -> None:
-        values = _values_in((args, kwargs)), _values_in(result)
+        values = find(Value, (args, *kwargs.values())), find(Value, (result,))
         self.operations.append(Operation(func, args, kwargs, result, writes, is_random, *values))
 
     def text(self) -> str:

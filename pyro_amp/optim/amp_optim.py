@@ -132,11 +132,18 @@ class AmpOptim(PyroOptim):
         searching = False
         if grad_scaler is not None and grad_scaler.is_enabled():
             searching = self._scaler_target.unscale(grad_scaler, params)
-        grads = [p.grad for p in params]
-        if not all_finite([grad for grad in grads if grad is not None]):
+        if all_finite([grad for p in params if (grad := p.grad) is not None]):
+            self._apply(routine, params, args, kwargs)
+        else:
             self._skips.reject({self._registry.names[p]: p for p in params}, searching)
-            return
-        status = [grad if grad is None else grad.is_sparse for grad in grads]
+
+    def _step_checked(self, params: list[Tensor]) -> None:
+        """A call for gradients that are known to be finite."""
+        routine = self._routine_for(params)
+        self._apply(routine, [p for p in routine.params if p.requires_grad], (), {})
+
+    def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
+        status = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]
         if status != routine.status or routine.steppers != list(map(self.optim_objs.get, params)):
             params = self._prepare(routine, params)
         if routine.limits is not None:

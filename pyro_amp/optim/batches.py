@@ -14,8 +14,8 @@ from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._upstream import has_step_hooks
-from pyro_amp.optim.kernels import KERNELS
+from pyro_amp._upstream import has_step_hooks, set_grad_enabled
+from pyro_amp.optim.kernels import KERNELS, StepCounts
 
 # In these, no tensor's update depends on which others share its optimizer.
 _TORCH_NAMES = (
@@ -49,6 +49,7 @@ class Batch:
         self.optimizers, self.params = optimizers, params
         self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
         self._kernel = KERNELS.get(type(optimizers[0])) if fusable else None
+        self._counts = StepCounts()
 
     def is_current(self) -> bool:
         """Schedulers and users change options in place."""
@@ -69,8 +70,12 @@ class Batch:
         grads: list[Any] = [p.grad for p in self.params]
         if not all(map(Tensor.is_contiguous, grads)):
             return False
-        with torch.set_grad_enabled(False):
-            return self._kernel(options, self.params, grads, states)
+        was_enabled = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        try:
+            return self._kernel(options, self.params, grads, states, self._counts)
+        finally:
+            set_grad_enabled(was_enabled)
 
     def _step_together(self, options: dict[str, Any], states: list[dict]) -> None:
         """Run the class's own `step` once, on a stand-in that shares everyone's state."""

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp import _upstream as upstream
+from pyro_amp._nested import find, map_tensors
 from pyro_amp.buffers import BufferLog
 from pyro_amp.precision.callers import callers_allow
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
@@ -167,22 +168,20 @@ class Policy:
             )
         self.lowered[layer] = dtype
         output = rule.run(func, args, kwargs, dtype)
-        if dtype is torch.float16 and self.check_overflow:
-            results = [t for t in upstream.tree_leaves(output) if isinstance(t, Tensor)]
-            if not all(t.detach().isfinite().all() for t in results):
-                raise Float16Overflow
+        may_overflow = dtype is torch.float16 and self.check_overflow
+        if may_overflow and not all(t.detach().isfinite().all() for t in find(Tensor, [output])):
+            raise Float16Overflow
         if is_own_product and self._feeds_a_layer():
             self._calls[-2].stays_low = True
             return output
-        return upstream.tree_map_only(Tensor, Tensor.float, output)
+        return map_tensors(Tensor.float, output)
 
     def _choose(
         self, is_big: Callable[[tuple], bool], args: tuple, kwargs: dict, handed_low: bool
     ) -> torch.dtype | None:
         if len(args) < 2 or "out" in kwargs or not is_big(args):
             return None
-        tensors = [t for t in upstream.tree_leaves(args) if isinstance(t, Tensor)]
-        floats = [t for t in tensors[handed_low:] if t.is_floating_point()]
+        floats = [t for t in find(Tensor, args)[handed_low:] if t.is_floating_point()]
         if {(t.dtype, t.layout, t.is_nested) for t in floats} != {_DENSE_FLOAT32}:
             return None
         dtype = self.dtype or fast_dtype(floats[0].device)

@@ -4,6 +4,7 @@ Each takes float32, computes in the low type, and leaves the cast back up to its
 here uses `torch.autocast`, whose lists of operations differ between devices.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ MIN_WIDTH = 32
 MIN_CHANNELS = 8
 # Below this many multiplications, the casts cost more than the product saves.
 MIN_WORK = 2**18
+# Up to this size a weight's low copy is kept for backward; larger ones are cast again there.
+_KEPT_WEIGHT_BYTES = 2**21
 
 
 class _Product(torch.autograd.Function):
@@ -62,6 +65,10 @@ class _Product(torch.autograd.Function):
         return to_x, to_weight, to_bias, None, None
 
 
+# `apply` would work this out anew at every call.
+_Product.forward.__signature__ = inspect.signature(_Product.forward)  # type: ignore[attr-defined]
+
+
 def _cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
     args, kwargs = tree_map_only(
         Tensor, lambda t: t.to(dtype) if t.dtype is torch.float32 else t, (args, kwargs)
@@ -74,9 +81,15 @@ def _linear(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> An
     bias = args[2] if len(args) > 2 else kwargs.get("bias")
     if weight.dim() != 2 or not x.numel() or (bias is not None and bias.dim() != 1):
         return _cast_and_call(func, args, kwargs, dtype)
+    if weight.nbytes <= _KEPT_WEIGHT_BYTES:
+        weight = weight.to(dtype)
+        if x.dtype is dtype:  # Then torch's own backward stores no extra copy either.
+            return func(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    if x.dim() == 2:
+        return _Product.apply(x, weight, bias, dtype, None)
     # With more dimensions the result is a view, which an in-place activation may not write to.
     output = _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias, dtype, None)
-    return output if x.dim() == 2 else output.view(*x.shape[:-1], -1)
+    return output.view(*x.shape[:-1], -1)
 
 
 def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:

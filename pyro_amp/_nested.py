@@ -1,0 +1,27 @@
+"""Walking an operator's arguments, which nest only in lists and tuples.
+
+torch's general tree functions take many times as long.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+
+def find(kind: type, items: Iterable) -> list:
+    found = []
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += find(kind, item)
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return function(item)
+    if type(item) in (list, tuple):
+        return type(item)([map_tensors(function, part) for part in item])
+    return item
