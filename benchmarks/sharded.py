@@ -62,8 +62,10 @@ def _rank(rank: int, folder: str) -> None:
     for spots, compile in ((1000, False), (1000, "strict"), (10_000, "strict")):
         alone = None if rank else _contender(spots, compile, is_sharded=False)
         shared = _contender(spots, compile, is_sharded=True)
-        samples = [(_seconds(alone), _seconds(shared)) for _ in range(15)]
-        one, two = map(statistics.median, zip(*samples))
+        # What the machine allows: both ranks work on half of the spots, and never talk.
+        apart = _contender(spots // 2, compile, is_sharded=False)
+        samples = [(_seconds(alone), _seconds(shared), _seconds(apart)) for _ in range(15)]
+        one, two, ideal = map(statistics.median, zip(*samples))
         sent, fullest = _bytes_sent(shared), torch.tensor(_state_bytes(shared))
         dist.all_reduce(fullest, dist.ReduceOp.MAX)
         if alone is not None:
@@ -75,6 +77,7 @@ def _rank(rank: int, folder: str) -> None:
                     kind,
                     duration(one),
                     f"{one / two:.2f}x",
+                    f"{one / ideal:.2f}x",
                     f"{share:.2f}",
                     f"{sent:,}",
                 ]
@@ -85,6 +88,7 @@ def _rank(rank: int, folder: str) -> None:
             "step",
             "one rank",
             "two ranks",
+            "two unconnected halves",
             "parameter and optimizer memory, fuller rank",
             "bytes sent a step",
         ]

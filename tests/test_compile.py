@@ -239,3 +239,18 @@ def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):
     with pytest.warns(pyro_amp.PyroAmpWarning, match="Skipped"):
         svi.step()
     torch.testing.assert_close(values(), before, rtol=0, atol=0)
+
+
+@inductor
+def test_a_second_process_finds_the_graph_in_the_cache():
+    script = """
+import pyro_amp
+from torch._dynamo.utils import counters
+from tests.zoo import ZOO
+
+case = ZOO["eight_schools"]()
+pyro_amp.AmpTraceELBO(compile="strict").loss_and_grads(case.model, case.guide, *case.args)
+print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+    run_python("-c", script)
+    assert run_python("-c", script).split() == ["1", "0"]
