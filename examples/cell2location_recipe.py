@@ -46,7 +46,8 @@ def counts_and_batch(mod):
 
 
 def train_sharded(mod, epochs):
-    my_counts, my_batch = shard(counts_and_batch(mod))
+    counts, batch = counts_and_batch(mod)
+    my_counts, my_batch = shard((counts, batch))
     module = mod.module.to(my_counts.device)
     module.model.n_obs = len(my_counts)
     svi = DistributedSVI(
@@ -93,6 +94,8 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if "RANK" in os.environ:
+        # Importing cell2location undoes torchrun's limit, and the ranks would fight over cores.
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         td.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
