@@ -57,6 +57,7 @@ def _row(net: nn.Module, x: torch.Tensor, percent: int) -> list[str]:
         f"{percent}%",
         duration(plain),
         *(f"{(t - plain) * 1e3:+.2f} ms" for t in (theirs, ours)),
+        f"{(ours - plain) / (theirs - plain):.2f}",
     ]
 
 
@@ -76,6 +77,6 @@ def overhead() -> None:
         ]
     table(
         "`functional_call`, one thread",
-        ["network", "passed", "plain call", "torch's adds", "ours adds"],
+        ["network", "passed", "plain call", "torch's adds", "ours adds", "ratio"],
         rows,
     )

@@ -56,11 +56,15 @@ def speed() -> None:
         header = ["optimizer", "Pyro", "ours", "speed-up", "against torch's `fused=True`"]
         table("Optimizers, 1,000 tensors, one thread", header, rows)
         sizes = (100, 1000, 10_000)
-        times = race({n: _pyro_style(pyro_amp.optim, "Adam", {}, n) for n in sizes})
+        makers = {
+            "ours": lambda n: _pyro_style(pyro_amp.optim, "Adam", {}, n),
+            "torch's `fused=True`": _fused,
+        }
+        times = race({(name, n): make(n) for name, make in makers.items() for n in sizes})
         table(
-            "Our Adam as tensors grow",
-            ["tensors", *sizes],
-            [["µs a tensor", *(f"{times[n] / n * 1e6:.1f}" for n in sizes)]],
+            "Adam's time for each tensor, as tensors grow",
+            ["tensors", *(f"{n:,}" for n in sizes)],
+            [[name, *(f"{times[name, n] / n * 1e6:.1f} µs" for n in sizes)] for name in makers],
         )
 
 
