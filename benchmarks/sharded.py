@@ -45,14 +45,16 @@ def _bytes_sent(contender: Contender) -> int:
 def _seconds(contender: Contender | None) -> float:
     """While one rank runs alone, the other sleeps at the barrier."""
     dist.barrier()
-    if contender is None:
-        return 0.0
-    with contender.active():
-        contender.step()  # Wakes the process and fills its caches.
-        start = time.perf_counter()
-        for _ in range(5):
-            contender.step()
-        return (time.perf_counter() - start) / 5
+    slowest = torch.zeros(())
+    if contender is not None:
+        with contender.active():
+            contender.step()  # Wakes the process and fills its caches.
+            start = time.perf_counter()
+            for _ in range(5):
+                contender.step()
+            slowest += (time.perf_counter() - start) / 5
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.item()
 
 
 def _rank(rank: int, folder: str) -> None:

@@ -127,6 +127,9 @@ def inside_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+CHECKPOINT_FUNCTIONS = _REENTRANT, _NON_REENTRANT = "CheckpointFunction.forward", "checkpoint"
+
+
 def wrap_checkpoint_recompute(frame: FrameType, wrap: Callable[[Callable], Callable]) -> bool:
     """If `frame` is torch's activation checkpoint, wrap what it will run again in backward.
 
@@ -134,9 +137,9 @@ def wrap_checkpoint_recompute(frame: FrameType, wrap: Callable[[Callable], Calla
     """
     if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
         return False
-    if frame.f_code.co_qualname == "CheckpointFunction.forward":
+    if frame.f_code.co_qualname == _REENTRANT:
         owner, attribute = frame.f_locals["ctx"], "run_function"
-    elif frame.f_code.co_qualname == "checkpoint" and "gen" in frame.f_locals:
+    elif frame.f_code.co_qualname == _NON_REENTRANT and "gen" in frame.f_locals:
         owner, attribute = frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
     else:
         return False

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,7 @@ def override_params(
         if overrides.has_unplaced_keys():
             called = overrides.modules_called
             stack.enter_context(register_module_forward_pre_hook(lambda m, _: called.add(id(m))))
-        if not all(value.requires_grad for value in params.values()):
+        if not all(map(attrgetter("requires_grad"), params.values())):
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".* was not registered in the param store because")
         yield

@@ -56,26 +56,23 @@ class Swaps:
         self._originals: dict[int, tuple[nn.Module, dict, type]] = {}
 
     def _fields(self, module: nn.Module) -> dict[str, Any]:
-        fields = module.__dict__
-        if id(module) in self._originals:
-            return fields
-        if fields.get(_THREAD, self._thread) != self._thread:
-            raise RuntimeError(
-                "Another thread is overriding this module. Give each thread its own copy."
-            )
-        self._originals[id(module)] = module, fields, type(module)
-        fields = fields.copy()
-        fields[_THREAD] = self._thread
-        fields[PARAMETERS] = fields[PARAMETERS].copy()
-        _set(module, "__dict__", fields)
-        return fields
+        if id(module) not in self._originals:
+            self.put_plain([(module, {})])
+        return module.__dict__
 
     def put_plain(self, by_module: list[tuple[nn.Module, dict[str, Tensor]]]) -> None:
-        """`put_parameter` for modules that need no special care."""
+        """Swap the `__dict__` of modules met for the first time, with plain parameter values."""
+        thread, originals = self._thread, self._originals
         for module, values in by_module:
-            fields = self._fields(module)
-            fields[PARAMETERS].update(values)
-            fields.update(values)
+            fields = module.__dict__
+            if _THREAD in fields and fields[_THREAD] != thread:
+                raise RuntimeError(
+                    "Another thread is overriding this module. Give each thread its own copy."
+                )
+            originals[id(module)] = module, fields, type(module)
+            fields = fields | values
+            fields[_THREAD], fields[PARAMETERS] = thread, fields[PARAMETERS] | values
+            _set(module, "__dict__", fields)
 
     def put_parameter(
         self, module: nn.Module, name: str, value: Tensor, constrained: Tensor | None = None

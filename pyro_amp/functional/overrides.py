@@ -183,7 +183,7 @@ class Overrides:
         """The value of a param site, or None to leave it to the store."""
         if (match := self._unindexed) is not None:
             self._unindexed = None
-            for key, original in zip(match.keys, match.originals):
+            for key, original in match.originals.items():
                 self._chosen[id(original)] = key, self._params[key], None
                 self._originals[id(self._params[key])] = original
         if id(init) in self._originals:  # `pyro.module` passes on what we put into a module.

@@ -4,19 +4,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import Parameter
 
 from pyro_amp._upstream import BUFFERS, MODULES, PARAMETERS, RNN_NAMES, NormBase
+
+_LONGEST_PATH = 1000  # Beyond this, a module most likely contains its own ancestor.
 
 
 class PlainMatch(NamedTuple):
     by_module: list[tuple[nn.Module, dict[str, Tensor]]]
-    keys: list[str]
-    originals: list[Tensor]  # What each of `keys` replaces.
+    originals: dict[str, Tensor]  # What each key replaces.
 
 
 def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | None:
     """None unless each key is a parameter that simply takes its value, with nothing else to do."""
-    by_module, keys, originals = match = PlainMatch([], [], [])
+    by_module, originals = match = PlainMatch([], {})
     untouched: list[Tensor] = []
     pending: list[tuple[str, Any]] = [("", root)]
     for prefix, module in pending:
@@ -26,22 +28,21 @@ def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | N
         if fields[BUFFERS]:
             if module.training and isinstance(module, NormBase):
                 return None
-            untouched.extend(buffer for buffer in fields[BUFFERS].values() if buffer is not None)
+            untouched += fields[BUFFERS].values()
         values = {}
         for name, original in fields[PARAMETERS].items():
             if (value := params.get(key := prefix + name)) is None:
                 untouched.append(original)
-                continue
-            fits = isinstance(value, Tensor) and type(original) is nn.Parameter
-            if not fits or value.shape != original.shape:
-                return None
-            values[name] = value
-            keys.append(key)
-            originals.append(original)
+            elif type(original) is Parameter and isinstance(value, Tensor):
+                if value.shape != original.shape:
+                    return None
+                values[name], originals[key] = value, original
         if values:
             by_module.append((module, values))
         if children := fields[MODULES]:
+            if len(prefix) > _LONGEST_PATH:
+                return None
             pending += [(f"{prefix}{n}.", m) for n, m in children.items() if m is not None]
-    distinct = set(map(id, originals))
-    is_whole = len(distinct) == len(keys) == len(params)
+    distinct = set(map(id, originals.values()))
+    is_whole = len(distinct) == len(params)
     return match if is_whole and distinct.isdisjoint(map(id, untouched)) else None

@@ -9,7 +9,11 @@ from typing import Any
 
 from torch.distributions import Distribution, Transform
 
-from pyro_amp._upstream import inside_custom_function, wrap_checkpoint_recompute
+from pyro_amp._upstream import (
+    CHECKPOINT_FUNCTIONS,
+    inside_custom_function,
+    wrap_checkpoint_recompute,
+)
 
 PolicyMaker = Callable[[], AbstractContextManager]
 _DISTRIBUTION_METHODS = frozenset(
@@ -30,10 +34,11 @@ class _Recompute:
             return self.function(*args, **kwargs)
 
 
-def _is_distribution_code(frame: FrameType) -> bool:
-    code = frame.f_code
-    # Names first: reading a frame's locals keeps them alive.
-    if code.co_name not in _DISTRIBUTION_METHODS or code.co_varnames[:1] != ("self",):
+_RECOMPUTING = _Recompute.__call__.__code__
+
+
+def _is_in_a_distribution(frame: FrameType) -> bool:
+    if frame.f_code.co_varnames[:1] != ("self",):
         return False
     return isinstance(frame.f_locals.get("self"), Distribution | Transform)
 
@@ -42,10 +47,12 @@ def callers_allow(make_policy: PolicyMaker) -> bool:
     """Whether a product may run low here. If so, any recomputation of it will run low too."""
     frames = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _Recompute.__call__.__code__:
-        if _is_distribution_code(frame):
+    while frame is not None and (code := frame.f_code) is not _RECOMPUTING:
+        # Names first: they are cheap, and reading a frame's locals keeps them alive.
+        if code.co_name in _DISTRIBUTION_METHODS and _is_in_a_distribution(frame):
             return False
-        frames.append(frame)
+        if code.co_qualname in CHECKPOINT_FUNCTIONS:
+            frames.append(frame)
         frame = frame.f_back
     is_recomputing = frame is not None
 
