@@ -66,7 +66,7 @@ def _rank(rank: int, folder: str) -> None:
         shared = _contender(spots, compile, is_sharded=True)
         # What the machine allows: both ranks work on half of the spots, and never talk.
         apart = _contender(spots // 2, compile, is_sharded=False)
-        samples = [(_seconds(alone), _seconds(shared), _seconds(apart)) for _ in range(15)]
+        samples = [(_seconds(alone), _seconds(shared), _seconds(apart)) for _ in range(25)]
         one, two, ideal = map(statistics.median, zip(*samples))
         sent, fullest = _bytes_sent(shared), torch.tensor(_state_bytes(shared))
         dist.all_reduce(fullest, dist.ReduceOp.MAX)

@@ -187,7 +187,7 @@ def stored_bytes(model, x, dtype):
 def test_backward_stores_no_more_than_in_float32():
     net, x = (
         mlp(*[m for _ in range(4) for m in (nn.ReLU(), nn.Linear(64, 64))], nn.ReLU()),
-        torch.randn(512, 64),
+        torch.randn(2**15, 64),
     )
 
     def by_hand(x):
@@ -198,6 +198,26 @@ def test_backward_stores_no_more_than_in_float32():
     exact = stored_bytes(model_of(net), x, torch.float32)
     assert stored_bytes(model_of(net), x, BF16) < 0.75 * exact
     assert stored_bytes(model_of(net, by_hand), x, BF16) <= 1.02 * exact
+
+
+def test_many_small_calls_store_a_bounded_extra():
+    layer, x = nn.Linear(256, 256), torch.randn(32, 256)
+
+    def unrolled(x):
+        for _ in range(200):
+            x = layer(x).tanh()
+        return x
+
+    exact, low = (stored_bytes(model_of(layer, unrolled), x, d) for d in (torch.float32, BF16))
+    assert low <= exact + 2**22
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (4, 32, 64)])
+def test_the_backward_for_large_layers_gives_float32s_gradients(shape, device, monkeypatch):
+    monkeypatch.setattr("pyro_amp.precision.policy._SPARE_BYTES", 0)
+    model, x = model_of(mlp(nn.ReLU(inplace=True))), torch.randn(shape)
+    grads = assert_matches_stock(AmpTraceELBO(dtype=BF16), model, no_guide, x, tolerance=0.02)
+    assert relative_error(*grads) > 1e-5, "it did not run low"
 
 
 @pytest.mark.parametrize("dtype", LOW)

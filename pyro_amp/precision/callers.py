@@ -43,14 +43,17 @@ def _is_in_a_distribution(frame: FrameType) -> bool:
     return isinstance(frame.f_locals.get("self"), Distribution | Transform)
 
 
-def callers_allow(make_policy: PolicyMaker) -> bool:
-    """Whether a product may run low here. If so, any recomputation of it will run low too."""
+def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
+    """Whether a product may run low here, and whether it is checkpointed.
+
+    If both, it will run low when it is recomputed too.
+    """
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _RECOMPUTING:
         # Names first: they are cheap, and reading a frame's locals keeps them alive.
         if code.co_name in _DISTRIBUTION_METHODS and _is_in_a_distribution(frame):
-            return False
+            return False, False
         if code.co_qualname in CHECKPOINT_FUNCTIONS:
             frames.append(frame)
         frame = frame.f_back
@@ -60,5 +63,6 @@ def callers_allow(make_policy: PolicyMaker) -> bool:
         return function if isinstance(function, _Recompute) else _Recompute(function, make_policy)
 
     checkpoints = [wrap_checkpoint_recompute(frame, wrap) for frame in frames]
+    is_checkpointed = is_recomputing or any(checkpoints)
     # Another library's checkpoint would recompute in float32, so its first pass must match.
-    return is_recomputing or any(checkpoints) or not inside_custom_function()
+    return is_checkpointed or not inside_custom_function(), is_checkpointed

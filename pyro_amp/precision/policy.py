@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
@@ -17,10 +18,10 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp import _upstream as upstream
 from pyro_amp._nested import find, map_tensors
 from pyro_amp.buffers import BufferLog
-from pyro_amp.precision.callers import callers_allow
+from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
 from pyro_amp.precision.keep import is_kept, regions
-from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS
+from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, cast_and_call
 
 LAYERS = (nn.Linear, upstream.ConvBase, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _PLAIN_LAYERS = {
@@ -35,6 +36,8 @@ _PASS_THROUGH = {
     + (nn.Identity, nn.Flatten, nn.Unflatten, nn.MaxPool1d, nn.MaxPool2d)
 }
 _DENSE_FLOAT32 = (torch.float32, torch.strided, False)
+# torch's own backward is quicker than ours, but stores low copies. A pass may spend this on them.
+_SPARE_BYTES = 2**22
 
 
 class Float16Overflow(Exception):
@@ -80,6 +83,7 @@ class Policy:
         self._calls: list[_Call] = []
         self._mode = _Products(self)
         self._mode_depth = 0
+        self._spare_bytes = _SPARE_BYTES
         self._handles = (
             register_module_forward_pre_hook(self._before),
             register_module_forward_hook(self._after, always_call=True),
@@ -167,7 +171,8 @@ class Policy:
                 func(args[0].float(), *args[1:], **kwargs) if handed_low else func(*args, **kwargs)
             )
         self.lowered[layer] = dtype
-        output = rule.run(func, args, kwargs, dtype)
+        is_small = func is F.linear and self._can_spare(args[0].numel() + args[1].numel(), dtype)
+        output = (cast_and_call if is_small else rule.run)(func, args, kwargs, dtype)
         may_overflow = dtype is torch.float16 and self.check_overflow
         if may_overflow and not all(t.detach().isfinite().all() for t in find(Tensor, [output])):
             raise Float16Overflow
@@ -175,6 +180,12 @@ class Policy:
             self._calls[-2].stays_low = True
             return output
         return map_tensors(Tensor.float, output)
+
+    def _can_spare(self, elements: int, dtype: torch.dtype) -> bool:
+        if (size := elements * dtype.itemsize) > self._spare_bytes:
+            return False
+        self._spare_bytes -= size
+        return True
 
     def _choose(
         self, is_big: Callable[[tuple], bool], args: tuple, kwargs: dict, handed_low: bool
@@ -188,7 +199,12 @@ class Policy:
         if dtype is torch.float32:
             self.slow_devices.add(floats[0].device)
             return None
-        return dtype if callers_allow(self._for_recompute) else None
+        if handed_low:  # The layer before it has asked the same callers.
+            return dtype
+        is_allowed, is_checkpointed = ask_callers(self._for_recompute)
+        if is_checkpointed:  # Both of its passes must store the same tensors.
+            self._spare_bytes = 0
+        return dtype if is_allowed else None
 
     def _for_recompute(self) -> "Policy":
         return Policy(self.dtype, self.everything, only=self.only)

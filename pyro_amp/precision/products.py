@@ -4,7 +4,6 @@ Each takes float32, computes in the low type, and leaves the cast back up to its
 here uses `torch.autocast`, whose lists of operations differ between devices.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyro_amp._upstream import tree_leaves, tree_map_only
+from pyro_amp._nested import find, map_tensors
 
 # Narrower layers gain nothing, and are where regressions and output heads live.
 MIN_WIDTH = 32
 MIN_CHANNELS = 8
 # Below this many multiplications, the casts cost more than the product saves.
 MIN_WORK = 2**18
-# Up to this size a weight's low copy is kept for backward; larger ones are cast again there.
-_KEPT_WEIGHT_BYTES = 2**21
 
 
 class _Product(torch.autograd.Function):
@@ -65,26 +62,19 @@ class _Product(torch.autograd.Function):
         return to_x, to_weight, to_bias, None, None
 
 
-# `apply` would work this out anew at every call.
-_Product.forward.__signature__ = inspect.signature(_Product.forward)  # type: ignore[attr-defined]
+def cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+    def lower(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype is torch.float32 else tensor
 
-
-def _cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
-    args, kwargs = tree_map_only(
-        Tensor, lambda t: t.to(dtype) if t.dtype is torch.float32 else t, (args, kwargs)
-    )
-    return func(*args, **kwargs)
+    kwargs = {key: map_tensors(lower, value) for key, value in kwargs.items()}
+    return func(*map_tensors(lower, args), **kwargs)
 
 
 def _linear(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
     x, weight = args[:2]
     bias = args[2] if len(args) > 2 else kwargs.get("bias")
     if weight.dim() != 2 or not x.numel() or (bias is not None and bias.dim() != 1):
-        return _cast_and_call(func, args, kwargs, dtype)
-    if weight.nbytes <= _KEPT_WEIGHT_BYTES:
-        weight = weight.to(dtype)
-        if x.dtype is dtype:  # Then torch's own backward stores no extra copy either.
-            return func(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+        return cast_and_call(func, args, kwargs, dtype)
     if x.dim() == 2:
         return _Product.apply(x, weight, bias, dtype, None)
     # With more dimensions the result is a view, which an in-place activation may not write to.
@@ -96,7 +86,7 @@ def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) 
     transposed = func in _TRANSPOSED
     as_a_layer_calls_it = not kwargs and len(args) == 7 + transposed
     if not as_a_layer_calls_it or args[0].dim() != args[1].dim():
-        return _cast_and_call(func, args, kwargs, dtype)
+        return cast_and_call(func, args, kwargs, dtype)
     if transposed:
         x, weight, bias, stride, padding, output_padding, groups, dilation = args
     else:
@@ -107,7 +97,7 @@ def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) 
     elif padding == "same":
         spans = [d * (k - 1) for d, k in zip(_per_axis(dilation, x), weight.shape[2:])]
         if any(span % 2 for span in spans):
-            return _cast_and_call(func, args, kwargs, dtype)
+            return cast_and_call(func, args, kwargs, dtype)
         padding = [span // 2 for span in spans]
     geometry = [_per_axis(value, x) for value in (stride, padding, dilation)]
     conv = (*geometry, transposed, _per_axis(output_padding, x), groups)
@@ -126,7 +116,7 @@ def _attention(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) ->
             kwargs[key] = torch.where(
                 mask.isinf(), mask, mask.clamp(min=torch.finfo(dtype).min / 4)
             )
-    output, weights = _cast_and_call(func, args, kwargs, dtype)
+    output, weights = cast_and_call(func, args, kwargs, dtype)
     dropout = args[10] if kwargs.get("training", True) else 0.0
     if weights is not None and not dropout:  # They may be used as probabilities.
         weights = weights.float()
@@ -147,7 +137,7 @@ def _convolution_is_big(args: tuple) -> bool:
 
 
 def _recurrent_is_big(args: tuple) -> bool:
-    matrices = [t for t in tree_leaves(args[2:]) if isinstance(t, Tensor) and t.dim() == 2]
+    matrices = [t for t in find(Tensor, args[2:]) if t.dim() == 2]
     rows = args[0].numel() // max(args[0].shape[-1], 1)
     # The last one acts on the hidden state; a narrow input alone does not make the layer small.
     return min(matrices[-1].shape) >= MIN_WIDTH and rows * matrices[-1].numel() >= MIN_WORK
@@ -161,7 +151,7 @@ def _attention_is_big(args: tuple) -> bool:
 @dataclass(frozen=True)
 class Lowering:
     is_big: Callable[[tuple], bool]
-    run: Callable[[Callable, tuple, dict, torch.dtype], Any] = _cast_and_call
+    run: Callable[[Callable, tuple, dict, torch.dtype], Any] = cast_and_call
 
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
