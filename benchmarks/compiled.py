@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from benchmarks import contenders, workloads
 from benchmarks.measure import THREAD_COUNTS, duration, peak_bytes, race, table, threads
 
 WITH_NUMPYRO = ("eight_schools", "hierarchical", "spatial_counts")
+SHORT_STEPS = ("eight_schools", "hierarchical", "vae")
 
 
 def _workload(name: str) -> contenders.Builder:
@@ -73,7 +75,7 @@ def _compare(names: list[str]) -> None:
                     field["numpyro"] = importlib.import_module(
                         "benchmarks.numpyro_workloads"
                     ).contender(name)
-                times = race(field)
+                times = race(field, rounds=21 if name in SHORT_STEPS else 9)
                 if count == 1:
                     memory = f"{peak_bytes(field['ours']) / peak_bytes(field['stock']):.2f}"
                     saving = times["stock"] - times["ours"]
@@ -91,7 +93,8 @@ def _compare(names: list[str]) -> None:
                 ]
             )
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (_first_step_in_a_new_process(name, cache) for _ in range(2))
+            cold, *later = (_first_step_in_a_new_process(name, cache) for _ in range(4))
+        warm = statistics.median(later)
         even = [f"{math.ceil(t / saving):,}" if saving > 0 else "never" for t in (cold, warm)]
         starts.append(
             [f"`{name}`", duration(cold), duration(warm), f"{warm / cold:.2f}", " / ".join(even)]
@@ -107,7 +110,7 @@ def _compare(names: list[str]) -> None:
         "memory / stock",
     ]
     table("The compiled step", header, rows)
-    header = ["workload", "empty cache", "second process", "ratio", "steps to break even"]
+    header = ["workload", "empty cache", "later process", "ratio", "steps to break even"]
     table("Time to the first compiled step, one thread", header, starts)
 
 
