@@ -11,6 +11,7 @@ from pyro_amp import materialize
 
 ROOT = Path(__file__).parent.parent
 LOW = [torch.bfloat16, torch.float16]
+OLD_PYRO = pyro.__version__.startswith("1.9.1")
 
 
 def store():

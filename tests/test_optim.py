@@ -1,3 +1,4 @@
+import copy
 import gc
 import math
 import pickle
@@ -13,7 +14,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 from pyro_amp import AmpOptim, PyroAmpWarning, materialize, optim
-from tests.helpers import no_guide, store
+from tests.helpers import OLD_PYRO, no_guide, store
 from tests.zoo import regression, regression_data
 
 
@@ -228,6 +229,31 @@ class TestState:
         stock(params("a"))
         assert stock.get_state()["a"]["state"][0]["step"] == 2
         assert pyro.param("a")[0].item() == pytest.approx(-1)
+
+    @pytest.mark.parametrize("saved_options", [{}, {"centered_variance": False}])
+    def test_clipped_adam_resumes_from_either_pyro_version(self, saved_options):
+        stock, ours = pyro.optim.ClippedAdam({"lr": 0.1}), optim.ClippedAdam({})
+        a, b = params("a", "b")
+        stock([a])
+        state = copy.deepcopy(stock.get_state()["a"])
+        state["param_groups"][0].pop("centered_variance", None)
+        state["param_groups"][0].update(saved_options)
+        b.data.copy_(a)
+        ours.set_state({"b": state})
+        params("a", "b", grad=-3.0)
+        stock([a])
+        ours([b])
+        torch.testing.assert_close(b, a)
+
+    @pytest.mark.skipif(not OLD_PYRO, reason="Pyro 1.9.2 has the option")
+    def test_centered_variance_is_refused_where_pyro_would_ignore_it(self):
+        ours = optim.ClippedAdam({})
+        ours(params("a"))
+        state = ours.get_state()
+        state["a"]["param_groups"][0]["centered_variance"] = True
+        with pytest.raises(ValueError, match="Upgrade to Pyro"):
+            ours.set_state(state)
+        assert "centered_variance" not in ours.get_state()["a"]["param_groups"][0]
 
     def test_loaded_state_reaches_a_tensor_that_is_replaced_afterwards(self):
         adam = optim.Adam({})

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import pyro_amp
+from tests.helpers import OLD_PYRO
 
 SHAPES = {"a": (3, 2), "b": (2, 2), "c": (2, 4), "d": (3, 2), "e": (2, 3)}
 
@@ -176,5 +177,7 @@ def machine(name, options):
 
 @pytest.mark.parametrize("name, options", CASES, ids=[name for name, _ in CASES])
 def test_follows_pyro(name, options):
+    if OLD_PYRO and name == "ClippedAdam" and "centered_variance" in options:
+        pytest.skip("needs Pyro 1.9.2")
     budget = settings(max_examples=settings().max_examples // 5, stateful_step_count=15)
     run_state_machine_as_test(machine(name, options), settings=budget)

@@ -110,7 +110,7 @@ def clipped_adam(
     options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict], _: StepCounts
 ) -> bool:
     columns = _columns(params, states, "exp_avg", "exp_avg_sq")
-    if columns is None or options["centered_variance"]:
+    if columns is None or options.get("centered_variance"):  # New in Pyro 1.9.2.
         return False
     options["lr"] *= options["lrd"]
     upstream.foreach_clamp_min(grads, -options["clip_norm"])

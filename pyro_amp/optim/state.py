@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -32,6 +33,15 @@ def moments_of(state: dict[str, Any]) -> dict[str, Any]:
     return state.get("optimizer", state)["state"].get(0, {})
 
 
+def _bridge_pyro_versions(optimizer: ClippedAdam, problem: str) -> None:
+    """Only Pyro 1.9.2 has `centered_variance`: it needs the key, and 1.9.1 would ignore it."""
+    options = optimizer.param_groups[0]
+    if "centered_variance" in optimizer.defaults:
+        options.setdefault("centered_variance", False)
+    elif options.get("centered_variance"):
+        raise ValueError(f"{problem} uses centered_variance. Upgrade to Pyro 1.9.2 to load it.")
+
+
 def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) -> None:
     optimizer = optimizer_of(stepper)
     state = copy.deepcopy(state)  # torch would go on writing into the caller's tensors.
@@ -47,6 +57,8 @@ def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) ->
         optimizer.load_state_dict(state.get("optimizer", state))
     except KeyError as error:
         raise wrong_kind from error
+    if isinstance(optimizer, ClippedAdam):
+        _bridge_pyro_versions(optimizer, problem)
     if not optimizer.defaults.keys() - {"differentiable"} <= optimizer.param_groups[0].keys():
         raise wrong_kind
     if type(optimizer) in SEPARABLE and not hasattr(param, "_pyro_dct_dim"):
