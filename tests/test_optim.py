@@ -53,6 +53,19 @@ def test_changes_through_optim_objs_take_effect(device):
     assert (a[0].item(), b[0].item()) == (-2.5, -3.5)
 
 
+@pytest.mark.parametrize(
+    "move", [torch.Tensor.share_memory_, lambda step: setattr(step, "data", step.clone())]
+)
+def test_a_step_count_whose_memory_moves_goes_on_counting(move):
+    adam, (p,) = optim.Adam({}), params("a")
+    for _ in range(3):
+        adam([p])
+    move(adam.optim_objs[p].state[p]["step"])
+    for _ in range(3):
+        adam([p])
+    assert adam.get_state()["a"]["state"][0]["step"] == 6
+
+
 def test_an_unknown_class_is_stepped_tensor_by_tensor():
     class Normalised(torch.optim.SGD):
         def step(self):

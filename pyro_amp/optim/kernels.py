@@ -6,7 +6,7 @@ Each kernel returns False, having changed nothing, where it does not apply.
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from operator import is_, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,15 +21,18 @@ class StepCounts:
     """Adds one to tensors on the host through their memory, ten times as fast as torch does."""
 
     def __init__(self) -> None:
-        self._steps: list[Tensor] = []
+        self._addresses: list[int] = []
         self._cells: list[Any] = []
 
     def advance(self, steps: list[Tensor]) -> None:
-        if not self._steps or not all(map(is_, steps, self._steps)):
+        # Not identity: sending a tensor to another process moves its memory.
+        addresses = list(map(Tensor.data_ptr, steps))
+        if addresses != self._addresses:
             if not all(step.is_cpu and step.dtype is torch.float32 for step in steps):
                 upstream.foreach_add(steps, one(steps[0].device), alpha=1.0)
                 return
-            self._steps, self._cells = steps, [step.numpy().reshape(1).data for step in steps]
+            self._addresses = addresses
+            self._cells = [step.numpy().reshape(1).data for step in steps]
         for cell in self._cells:
             cell[0] += 1
 
