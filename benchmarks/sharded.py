@@ -14,6 +14,7 @@ import pyro_amp
 from benchmarks import workloads
 from benchmarks.measure import Contender, duration, table
 from pyro_amp.distributed import DistributedSVI, shard
+from pyro_amp.optim.state import moments_of
 
 
 def _contender(spots: int, compile: object, is_sharded: bool) -> Contender:
@@ -31,7 +32,7 @@ def _contender(spots: int, compile: object, is_sharded: bool) -> Contender:
 def _state_bytes(contender: Contender) -> int:
     with contender.active():
         states = contender.step.func.__self__.optim.get_state().values()
-        moments = [tensor for state in states for tensor in state["state"].get(0, {}).values()]
+        moments = [tensor for state in states for tensor in moments_of(state).values()]
         params = [param for _, param in pyro.get_param_store().named_parameters()]
     return sum(tensor.nbytes for tensor in [*params, *moments])
 

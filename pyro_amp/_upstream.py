@@ -185,7 +185,7 @@ def pyro_name(module: PyroModule) -> str:
 
 
 def pyro_params(module: nn.Module) -> dict[str, tuple[Constraint, int | None]]:
-    return module.__dict__.get("_pyro_params", {})
+    return module.__dict__.get(PYRO_PARAMS, {})
 
 
 def pyro_samples(module: nn.Module) -> dict[str, Any]:
@@ -199,6 +199,8 @@ def pyro_context(module: nn.Module) -> Any:
 # Keys of `vars(module)`. The public iterators are too slow for per-call use, and drop ties.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 NON_PERSISTENT = "_non_persistent_buffers_set"
+# Every PyroModule has this field, and no other module does.
+PYRO_PARAMS = "_pyro_params"
 # An RNN keeps a second list of its weights.
 RNN_NAMES, RNN_WEIGHTS, RNN_REFS = "_flat_weights_names", "_flat_weights", "_flat_weight_refs"
 # What Pyro's modules and handlers note down during a run, as opposed to their settings.

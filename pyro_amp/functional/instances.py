@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import transform_to
 
 from pyro_amp import _upstream as upstream
-from pyro_amp._upstream import BUFFERS, PARAMETERS
+from pyro_amp._upstream import BUFFERS, PARAMETERS, PYRO_PARAMS
 from pyro_amp.functional.keys import PARAMETRIZED, SAMPLED
 from pyro_amp.functional.store import site_value
 
@@ -79,7 +79,7 @@ class Swaps:
     ) -> None:
         fields = self._fields(module)
         original, fields[PARAMETERS][name] = fields[PARAMETERS][name], value
-        if "_pyro_params" not in fields:
+        if PYRO_PARAMS not in fields:
             fields[name] = value  # Found sooner here than through nn.Module.__getattr__.
             if name in fields.get(upstream.RNN_NAMES, ()):
                 _put_rnn_weight(fields, name, value)

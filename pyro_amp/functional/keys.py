@@ -11,7 +11,15 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
-from pyro_amp._upstream import BUFFERS, MODULES, PARAMETERS, NormBase, pyro_params, pyro_samples
+from pyro_amp._upstream import (
+    BUFFERS,
+    MODULES,
+    PARAMETERS,
+    PYRO_PARAMS,
+    NormBase,
+    pyro_params,
+    pyro_samples,
+)
 
 # Beside PARAMETERS and BUFFERS: attributes that are worked out on access.
 CONSTRAINED, SAMPLED, PARAMETRIZED = "constrained", "sampled", "parametrized"
@@ -29,7 +37,7 @@ class Index:
 
     def add(self, module: nn.Module, prefix: str = "") -> None:
         fields, places = module.__dict__, self.places
-        if "_pyro_params" in fields:
+        if PYRO_PARAMS in fields:
             self._add_pyro(module, prefix)
         for name, tensor in fields[PARAMETERS].items():
             if tensor is not None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from pyro_amp._upstream import BUFFERS, MODULES, PARAMETERS, RNN_NAMES, NormBase
+from pyro_amp._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, RNN_NAMES, NormBase
 
 _LONGEST_PATH = 1000  # Beyond this, a module most likely contains its own ancestor.
 
@@ -23,7 +23,7 @@ def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | N
     pending: list[tuple[str, Any]] = [("", root)]
     for prefix, module in pending:
         fields = module.__dict__
-        if "_pyro_params" in fields or RNN_NAMES in fields:
+        if PYRO_PARAMS in fields or RNN_NAMES in fields:
             return None
         if fields[BUFFERS]:
             if module.training and isinstance(module, NormBase):
