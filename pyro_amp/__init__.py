@@ -1,15 +1,15 @@
 """Faster SVI for Pyro, with the same posterior."""
 
 from pyro_amp import distributed, optim
-from pyro_amp._warnings import PyroAmpWarning
-from pyro_amp.compiler.refusal import CompileError
-from pyro_amp.diagnostics import audit
-from pyro_amp.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
+from pyro_amp._internal.params import materialize
+from pyro_amp._internal.warnings import PyroAmpWarning
 from pyro_amp.functional import functional_call, override_params
+from pyro_amp.jit.refusal import CompileError
+from pyro_amp.objectives.audit import audit
+from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 from pyro_amp.optim import AmpOptim
-from pyro_amp.params import materialize
 from pyro_amp.precision.keep import keep_float32
-from pyro_amp.svi import SVI
+from pyro_amp.train.svi import SVI
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,13 +10,13 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
-from pyro_amp import _pickling
-from pyro_amp._reach import find_modules
-from pyro_amp._upstream import stored_params, tree_leaves, tree_map_only
-from pyro_amp.checkpoint import format as file_format
+from pyro_amp._internal import pickling
+from pyro_amp._internal._upstream import stored_params, tree_leaves, tree_map_only
+from pyro_amp._internal.reach import find_modules
 from pyro_amp.distributed import DistributedSVI
-from pyro_amp.elbo import AmpELBO
-from pyro_amp.svi import SVI
+from pyro_amp.objectives.elbo import AmpELBO
+from pyro_amp.train.checkpoint import format as file_format
+from pyro_amp.train.svi import SVI
 
 try:
     from lightning.pytorch import LightningModule
@@ -146,7 +146,7 @@ class SVIModule(LightningModule):
         svi = state.pop("_svi")
         parts = svi.model, svi.guide, svi.optim, svi._elbo
         store = pyro.get_param_store().get_state()
-        return {**state, "_packed": _pickling.dumps((parts, store, svi._checkpoints.state()))}
+        return {**state, "_packed": pickling.dumps((parts, store, svi._checkpoints.state()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts, store, run_state = pickle.loads(state.pop("_packed"))

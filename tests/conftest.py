@@ -48,4 +48,4 @@ def local_params():
 @pytest.fixture
 def no_inductor(monkeypatch):
     """Runs captured graphs as they are, for tests of capture and guards."""
-    monkeypatch.setattr("pyro_amp.compiler.backend.compile_main", lambda built: built.main.forward)
+    monkeypatch.setattr("pyro_amp.jit.backend.compile_main", lambda built: built.main.forward)

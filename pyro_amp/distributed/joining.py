@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_amp._upstream import tree_map_only
+from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp.distributed.layout import Layout
 from pyro_amp.optim.state import moments_of
 

@@ -9,10 +9,10 @@ from pyro.infer.autoguide import AutoContinuous, AutoGaussian, AutoStructured
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from pyro_amp._upstream import stored_params
-from pyro_amp._warnings import some_of, warn
+from pyro_amp._internal._upstream import stored_params
+from pyro_amp._internal.params import ParamCollector
+from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.distributed.ranks import Ranks
-from pyro_amp.params import ParamCollector
 
 
 def _frame(site: Any, plate: str | None) -> Any:

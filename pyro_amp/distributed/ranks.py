@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pyro_amp._upstream import tree_leaves, tree_map_only
-from pyro_amp._warnings import warn
+from pyro_amp._internal._upstream import tree_leaves, tree_map_only
+from pyro_amp._internal.warnings import warn
 
 Result = TypeVar("Result")
 _NUMBERS = 3

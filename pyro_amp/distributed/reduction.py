@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from pyro_amp._finite import all_finite
+from pyro_amp._internal.finite import all_finite
 from pyro_amp.distributed.layout import Layout
 from pyro_amp.distributed.ranks import Ranks
 

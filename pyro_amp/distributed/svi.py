@@ -10,21 +10,21 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
-from pyro_amp import _random
-from pyro_amp._files import StrPath, save_atomically
-from pyro_amp._reach import find_modules
-from pyro_amp._upstream import NormBase
-from pyro_amp.buffers import BufferLog
-from pyro_amp.checkpoint import format as file_format
-from pyro_amp.chunks import check_covered
+from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import NormBase
+from pyro_amp._internal.buffers import BufferLog
+from pyro_amp._internal.files import StrPath, save_atomically
+from pyro_amp._internal.params import as_arguments
+from pyro_amp._internal.reach import find_modules
 from pyro_amp.distributed import joining, reduction
 from pyro_amp.distributed.layout import GlobalShare, Layout, Probe, refuse_joint_guides
 from pyro_amp.distributed.owners import Owners
 from pyro_amp.distributed.ranks import Ranks
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.amp_optim import Peers
-from pyro_amp.params import as_arguments
-from pyro_amp.svi import SVI, clear_gradients
+from pyro_amp.train.checkpoint import format as file_format
+from pyro_amp.train.chunks import check_covered
+from pyro_amp.train.svi import SVI, clear_gradients
 
 
 class DistributedSVI(SVI):
@@ -150,8 +150,8 @@ class DistributedSVI(SVI):
         if seed is None:
             yield
             return
-        with _random.preserved():
-            _random.seed(seed)
+        with random_state.preserved():
+            random_state.seed(seed)
             yield
 
     def _share(
@@ -215,12 +215,12 @@ class DistributedSVI(SVI):
 
     def _prepare(self, args: tuple, kwargs: dict) -> None:
         if not self._layout.is_agreed:
-            with _random.preserved():
+            with random_state.preserved():
                 seed = self._next_seed()
             self._negotiate(args, kwargs, {}, seed)
         if self._held is not None:
             held, self._held = self._held, None
-            with _random.preserved():  # It was set on loading, and may have moved on since.
+            with random_state.preserved():  # It was set on loading, and may have moved on since.
                 self._apply(*held)
 
     def _negotiate(
@@ -244,10 +244,10 @@ class DistributedSVI(SVI):
         self._ranks.together(f"normalising with statistics of shapes {shapes}", lambda: None)
 
     def _fault(self, args: tuple, kwargs: dict, draws: dict[str, Tensor]) -> str | None:
-        with _random.preserved():
-            _random.set_torch_state(draws)
+        with random_state.preserved():
+            random_state.set_torch_state(draws)
             with self._own_noise(self._next_seed()):
-                return super()._fault(args, kwargs, _random.torch_state())
+                return super()._fault(args, kwargs, random_state.torch_state())
 
     def _agree(self, wish: bool) -> bool:
         return bool(self._ranks.together("fit", lambda: wish, lambda wish: [wish])[1][0])
@@ -285,7 +285,7 @@ class DistributedSVI(SVI):
         else:
             self._held = state, path
             self.steps_taken = state["steps"]
-            _random.set_state(own["random"])
+            random_state.set_state(own["random"])
         return own.get("fit")
 
     def _apply(self, state: dict[str, Any], source: StrPath) -> None:

@@ -14,8 +14,8 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import transform_to
 
-from pyro_amp import _upstream as upstream
-from pyro_amp._upstream import BUFFERS, PARAMETERS, PYRO_PARAMS
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal._upstream import BUFFERS, PARAMETERS, PYRO_PARAMS
 from pyro_amp.functional.keys import PARAMETRIZED, SAMPLED
 from pyro_amp.functional.store import site_value
 

@@ -11,7 +11,7 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
-from pyro_amp._upstream import (
+from pyro_amp._internal._upstream import (
     BUFFERS,
     MODULES,
     PARAMETERS,

@@ -9,17 +9,17 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
-from pyro_amp import _random
-from pyro_amp import _upstream as upstream
-from pyro_amp._reach import find_modules
-from pyro_amp._upstream import BUFFERS, PARAMETERS
-from pyro_amp._warnings import some_of
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import BUFFERS, PARAMETERS
+from pyro_amp._internal.params import site_names
+from pyro_amp._internal.reach import find_modules
+from pyro_amp._internal.warnings import some_of
 from pyro_amp.functional import keys
 from pyro_amp.functional.instances import Swaps
 from pyro_amp.functional.keys import CONSTRAINED, PARAMETRIZED, Index
 from pyro_amp.functional.plain import PlainMatch, match_plain
 from pyro_amp.functional.store import site_value
-from pyro_amp.params import site_names
 
 _SUFFIX = "_unconstrained"
 # The key, the raw value, and the constrained one if that is what was given.
@@ -208,7 +208,7 @@ class Overrides:
         """Check a key against its param statement, and hand it to the module that holds it."""
         self._used.add(key)
         if callable(like):
-            with _random.preserved():
+            with random_state.preserved():
                 like = like()
         if like is None:
             return

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from pyro_amp._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, RNN_NAMES, NormBase
+from pyro_amp._internal._upstream import (
+    BUFFERS,
+    MODULES,
+    PARAMETERS,
+    PYRO_PARAMS,
+    RNN_NAMES,
+    NormBase,
+)
 
 _LONGEST_PATH = 1000  # Beyond this, a module most likely contains its own ancestor.
 

@@ -12,7 +12,7 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
-from pyro_amp._upstream import HANDLER_STACK, STORE_DICTS, store_param, stored_constraints
+from pyro_amp._internal._upstream import HANDLER_STACK, STORE_DICTS, store_param, stored_constraints
 
 # Given a name, its initial value if any, and its constraint: the value to use, or None.
 Layer = Callable[[str, Any, Any], Tensor | None]

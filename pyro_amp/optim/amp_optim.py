@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.utils.hooks import RemovableHandle
 
-from pyro_amp._files import StrPath, load_safely, plain, save_atomically
-from pyro_amp._finite import all_finite
-from pyro_amp._warnings import warn
+from pyro_amp._internal.files import StrPath, load_safely, plain, save_atomically
+from pyro_amp._internal.finite import all_finite
+from pyro_amp._internal.warnings import warn
 from pyro_amp.optim import arguments, clipping
 from pyro_amp.optim.batches import Plan, layout_problem
 from pyro_amp.optim.registry import Registry

@@ -14,7 +14,7 @@ from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._upstream import has_step_hooks, set_grad_enabled
+from pyro_amp._internal._upstream import has_step_hooks, set_grad_enabled
 from pyro_amp.optim.kernels import KERNELS, StepCounts
 
 # In these, no tensor's update depends on which others share its optimizer.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_amp import _upstream as upstream
+from pyro_amp._internal import _upstream as upstream
 from pyro_amp.optim.arguments import check_keys
 
 # Given parameters and the norms of their gradients here, gives the norms over all processes.

@@ -13,8 +13,8 @@ import torch
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 
-from pyro_amp import _upstream as upstream
-from pyro_amp._finite import one
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.finite import one
 
 
 class StepCounts:

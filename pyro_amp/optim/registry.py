@@ -8,10 +8,10 @@ import pyro
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyro_amp._upstream import mark_stepped, stored_params
-from pyro_amp._warnings import warn
+from pyro_amp._internal._upstream import mark_stepped, stored_params
+from pyro_amp._internal.params import find_names
+from pyro_amp._internal.warnings import warn
 from pyro_amp.optim.state import MISSED, Parked, load_state, optimizer_of, state_of
-from pyro_amp.params import find_names
 
 Builder = Callable[[Tensor], Any]
 

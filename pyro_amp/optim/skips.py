@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from pyro_amp._finite import all_finite
-from pyro_amp._warnings import some_of, warn
+from pyro_amp._internal.finite import all_finite
+from pyro_amp._internal.warnings import some_of, warn
 
 MAX_CONSECUTIVE_SKIPS = 50
 # An ELBO can need a scale as low as 2**-11. Far below that, overflow is not the cause.

@@ -8,7 +8,7 @@ from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._upstream import mark_stepped
+from pyro_amp._internal._upstream import mark_stepped
 from pyro_amp.optim.batches import SEPARABLE
 
 # Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.

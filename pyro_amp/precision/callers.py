@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributions import Distribution, Transform
 
-from pyro_amp._upstream import (
+from pyro_amp._internal._upstream import (
     CHECKPOINT_FUNCTIONS,
     inside_custom_function,
     wrap_checkpoint_recompute,

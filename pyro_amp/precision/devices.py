@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from pyro_amp._upstream import cpu_has_bfloat16
+from pyro_amp._internal._upstream import cpu_has_bfloat16
 
 LOW_DTYPES = (torch.bfloat16, torch.float16)
 

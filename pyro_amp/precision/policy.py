@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from pyro_amp import _upstream as upstream
-from pyro_amp._nested import find, map_tensors
-from pyro_amp.buffers import BufferLog
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.buffers import BufferLog
+from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
 from pyro_amp.precision.keep import is_kept, regions

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyro_amp._nested import find, map_tensors
+from pyro_amp._internal.nested import find, map_tensors
 
 # Narrower layers gain nothing, and are where regressions and output heads live.
 MIN_WIDTH = 32

@@ -1,0 +1,209 @@
+"""Every private torch and Pyro name in use, with the reason. Each has a contract test."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import pyro
+import torch
+from pyro.distributions.constraints import Constraint
+from pyro.infer.trace_elbo import _compute_log_r
+from pyro.infer.traceenum_elbo import _compute_dice_elbo
+from pyro.nn import PyroModule
+from pyro.poutine.messenger import _bound_partial
+from pyro.poutine.runtime import _PYRO_STACK
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+# Pyro's own estimator terms: calling them keeps our gradients equal to Pyro's.
+compute_log_r = _compute_log_r
+compute_dice_elbo = _compute_dice_elbo
+
+# The handlers now active: a compiled step cannot obey those it was not captured under.
+HANDLER_STACK: list[Any] = _PYRO_STACK
+# What `handler(fn)` returns; pickle cannot rebuild it unaided.
+HandlerWrapper = _bound_partial
+
+# torch.optim reaches these kernels only through Python that costs more than they do.
+fused_adam = torch._fused_adam_
+fused_adamw = torch._fused_adamw_
+fused_sgd = torch._fused_sgd_
+flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
+foreach_add = torch._foreach_add_
+foreach_mul = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_clamp_min = torch._foreach_clamp_min_
+foreach_clamp_max = torch._foreach_clamp_max_
+
+# The public one is a context manager, which costs a small model's step several per cent.
+set_grad_enabled = torch._C._set_grad_enabled
+
+# The only common bases of the convolution layers and of the layers with running statistics.
+ConvBase = _ConvNd
+NormBase = _NormBase
+
+# Recording operators, backward ones included, has no public interface.
+DispatchMode = TorchDispatchMode
+without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    inputs: list[Any],
+    options: dict,
+    wrap_allocator: Callable[[Callable], Callable] | None = None,
+) -> Callable:
+    """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need.
+
+    It has no option for an allocator, so we rebind that name in the module that it generates.
+    """
+    from torch._inductor import standalone_compile  # Takes seconds to import.
+    from torch._inductor.codecache import PyCodeCache
+
+    for node in graph.graph.nodes:
+        if node.op == "call_method":  # The cache skips graphs whose methods lack Dynamo's mark.
+            node.args[0].meta.setdefault("example_value", None)
+    earlier = set(PyCodeCache.modules)
+    compiled = standalone_compile(
+        graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": options}
+    )
+    for names in map(vars, set(PyCodeCache.modules) - earlier):
+        if wrap_allocator is not None and "empty_strided_cpu" in names:
+            names["empty_strided_cpu"] = wrap_allocator(names["empty_strided_cpu"])
+    return compiled
+
+
+def inductor_has_option(name: str) -> bool:
+    """Tuning options come and go between releases."""
+    from torch._inductor import config
+
+    return hasattr(config, name)
+
+
+def schema(operator: Any) -> Any:
+    """An operator's signature, which says what it writes to."""
+    return operator._schema
+
+
+def cpu_has_bfloat16() -> bool:
+    """oneDNN also reports emulated bfloat16 as supported, so ask for the instructions."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def any_autocast_enabled() -> bool:
+    """Far cheaper than entering a disabled autocast for each device type at each step."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Hooks are the user's code, and must not be shown low-precision values."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """A batched update would bypass them."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """A scheduler warns unless its optimizer's own `step` ran, which batching bypasses."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# A tensor's hooks that run before and after `.grad` is written; a graph holds only the former.
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+gradient_hooks = attrgetter(*GRADIENT_HOOKS)
+
+
+def inside_custom_function() -> bool:
+    """Forward-mode gradients are off exactly while an `autograd.Function` runs forward."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+CHECKPOINT_FUNCTIONS = _REENTRANT, _NON_REENTRANT = "CheckpointFunction.forward", "checkpoint"
+
+
+def wrap_checkpoint_recompute(frame: FrameType, wrap: Callable[[Callable], Callable]) -> bool:
+    """If `frame` is torch's activation checkpoint, wrap what it will run again in backward.
+
+    `checkpoint` restores autocast for its second pass, but takes no other state from outside.
+    """
+    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        return False
+    if frame.f_code.co_qualname == _REENTRANT:
+        owner, attribute = frame.f_locals["ctx"], "run_function"
+    elif frame.f_code.co_qualname == _NON_REENTRANT and "gen" in frame.f_locals:
+        owner, attribute = frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
+    else:
+        return False
+    setattr(owner, attribute, wrap(getattr(owner, attribute)))
+    return True
+
+
+def stored_params() -> dict[str, Tensor]:
+    """The store's unconstrained tensors by name, without running any transform."""
+    return pyro.get_param_store()._params
+
+
+def stored_constraints() -> dict[str, Constraint]:
+    return pyro.get_param_store()._constraints
+
+
+def store_param(name: str, leaf: Tensor, constraint: Constraint) -> None:
+    """File this very tensor; the store's public setter would make a new one."""
+    store = pyro.get_param_store()
+    if name in store:
+        store._param_to_name.pop(store._params[name], None)
+    store._params[name], store._constraints[name] = leaf, constraint
+    store._param_to_name[leaf] = name
+
+
+def waiting_state(optim: Any) -> dict[str, Any]:
+    """State loaded into a stock `PyroOptim` and not yet used, which its `get_state` omits."""
+    return optim._state_waiting_to_be_consumed
+
+
+def subsample_marks(leaf: Tensor) -> dict[int, Tensor]:
+    """The rows last subsampled from a parameter, which plates note for `DCTAdam`."""
+    return getattr(leaf, "_pyro_subsample", {})
+
+
+def subsampled_leaf(value: Tensor) -> Tensor | None:
+    return getattr(value, "_pyro_unconstrained_param", None)
+
+
+# A PyroModule offers no way to list its attributes without sampling or registering them.
+def pyro_name(module: PyroModule) -> str:
+    return module._pyro_name
+
+
+def pyro_params(module: nn.Module) -> dict[str, tuple[Constraint, int | None]]:
+    return module.__dict__.get(PYRO_PARAMS, {})
+
+
+def pyro_samples(module: nn.Module) -> dict[str, Any]:
+    return module.__dict__.get("_pyro_samples", {})
+
+
+def pyro_context(module: nn.Module) -> Any:
+    return module.__dict__["_pyro_context"]
+
+
+# Keys of `vars(module)`. The public iterators are too slow for per-call use, and drop ties.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+# Every PyroModule has this field, and no other module does.
+PYRO_PARAMS = "_pyro_params"
+# An RNN keeps a second list of its weights.
+RNN_NAMES, RNN_WEIGHTS, RNN_REFS = "_flat_weights_names", "_flat_weights", "_flat_weight_refs"
+# What Pyro's modules and handlers note down during a run, as opposed to their settings.
+BOOKKEEPING = frozenset({"_pyro_context", "_prototype_frames"})
+# The dicts in which the param store keeps everything.
+STORE_DICTS = ("_params", "_param_to_name", "_constraints")

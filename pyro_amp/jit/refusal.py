@@ -1,0 +1,26 @@
+"""Why a step is not compiled."""
+
+import sys
+from types import FrameType
+
+from pyro_amp._internal.warnings import user_frame
+
+
+class CompileError(RuntimeError):
+    """With `compile="strict"`: the step would have run uncompiled."""
+
+
+class Refusal(Exception):
+    """Not a RuntimeError, which Pyro's handlers would catch and reword."""
+
+    def __init__(self, cause: str, fix: str, where: str | None = None) -> None:
+        super().__init__(cause, fix, where)
+
+    def __str__(self) -> str:
+        cause, fix, where = self.args
+        return f"{cause} ({where}). {fix}" if where else f"{cause}. {fix}"
+
+
+def user_line(frame: FrameType | None = None) -> str | None:
+    frame = user_frame(frame or sys._getframe())[0]
+    return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

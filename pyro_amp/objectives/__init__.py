@@ -1,0 +1,1 @@
+"""Losses: their estimators, their ordinary and compiled evaluation, and `audit`."""

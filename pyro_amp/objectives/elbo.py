@@ -1,0 +1,170 @@
+"""Pyro's ELBOs, in mixed precision and optionally compiled."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
+from pyro.infer.util import is_validation_enabled, torch_item
+from pyro.poutine import Trace
+from pyro.util import warn_if_nan
+from torch import Tensor
+
+from pyro_amp._internal.params import ParamCollector
+from pyro_amp.jit.step import CompiledStep, CompileStatus
+from pyro_amp.objectives import estimators
+from pyro_amp.objectives.ordinary import OrdinaryStep, Problem
+from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.precision.devices import LOW_DTYPES
+from pyro_amp.precision.loss_scale import LossScale
+
+
+def check_dtype(dtype: Any) -> None:
+    if dtype not in (None, torch.float32, *LOW_DTYPES):
+        raise ValueError(
+            f"dtype must be torch.bfloat16, torch.float16, torch.float32, or None to pick what is "
+            f"fast on the device; got {dtype!r}. A float64 model stays float64 with any of them."
+        )
+
+
+def _noting_nan(loss: Any) -> float:
+    return loss if loss == loss else warn_if_nan(loss, "loss")
+
+
+class AmpELBO(ELBO):
+    """What the three ELBOs share.
+
+    Takes Pyro's arguments, and then:
+
+    Args:
+        dtype: The low-precision type. None picks what is fast on the tensors' device, and
+            `torch.float32` turns low precision off.
+        autocast: "layers" lowers only big network layers; "all" lowers every product in the model
+            and the guide.
+        compile: True compiles `loss_and_grads`, or warns once and runs it the ordinary way.
+            "strict" raises `CompileError` instead.
+    """
+
+    def __init__(
+        self,
+        num_particles: int = 1,
+        max_plate_nesting: float = math.inf,
+        max_iarange_nesting: int | None = None,
+        vectorize_particles: bool = False,
+        strict_enumeration_warning: bool = True,
+        ignore_jit_warnings: bool = False,
+        jit_options: dict | None = None,
+        retain_graph: bool | None = None,
+        tail_adaptive_beta: float = -1.0,
+        *,
+        dtype: torch.dtype | None = None,
+        autocast: Literal["layers", "all"] = "layers",
+        compile: bool | Literal["strict"] = False,
+    ) -> None:
+        check_dtype(dtype)
+        if autocast not in ("layers", "all"):
+            raise ValueError(
+                f"autocast must be 'layers' or 'all', not {autocast!r}. "
+                "To turn low precision off, pass dtype=torch.float32."
+            )
+        if compile not in (False, True, "strict"):
+            raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
+        super().__init__(
+            num_particles,
+            max_plate_nesting,
+            max_iarange_nesting,
+            vectorize_particles,
+            strict_enumeration_warning,
+            ignore_jit_warnings,
+            jit_options,
+            retain_graph,
+            tail_adaptive_beta,
+        )
+        self.dtype, self.autocast, self.compile = dtype, autocast, compile
+        self._ordinary = OrdinaryStep()
+        self._compiled = CompiledStep(self._ordinary)
+
+    @property
+    def compile_status(self) -> CompileStatus:
+        """Whether the last `loss_and_grads` ran compiled, and if not, why."""
+        return self._compiled.status if self.compile else CompileStatus(False, "compile=False", 0)
+
+    def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
+        """An estimate of the negative ELBO."""
+        self._compiled.release_memory()
+        problem = Problem(self, model, guide, args, kwargs)
+        return _noting_nan(float(torch_item(self._ordinary.evaluate(problem)[0])))
+
+    def differentiable_loss(
+        self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """The loss as a tensor to call `backward` on. It is never scaled, and never compiled."""
+        if self.compile:
+            self._compiled.note_uncompiled_method(self.compile == "strict")
+        loss, surrogate = self._ordinary.evaluate(Problem(self, model, guide, args, kwargs))
+        if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
+            warn_if_nan(loss, "loss")
+        if not isinstance(surrogate, Tensor):
+            return torch.tensor(float(loss))
+        return loss + (surrogate - surrogate.detach())
+
+    def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
+        """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
+        problem = Problem(self, model, guide, args, kwargs)
+        loss = self._compiled(problem)[0] if self.compile else self._ordinary.accumulate(problem)
+        return _noting_nan(loss)
+
+    def gradient_step(
+        self, model: Callable, guide: Callable, args: tuple, kwargs: dict, plate: str | None = None
+    ) -> StepResult:
+        """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
+        problem = Problem(self, model, guide, args, kwargs)
+        if self.compile:
+            loss, usage = self._compiled(problem, plate)
+        else:
+            with ParamCollector() as collector:
+                loss, usage = self._ordinary.accumulate(problem), collector.usage
+        outcome = Outcome.FINITE if usage.is_finite else Outcome.UNCHECKED
+        return StepResult(loss, usage.params, outcome, usage.plates)
+
+    def _retains_graph(self) -> bool | None:
+        return self.retain_graph
+
+    def state_dict(self) -> dict[str, float]:
+        """The float16 loss scale, and how long it has held."""
+        scale = self._ordinary.loss_scale
+        return {"scale": scale.value, "clean_steps": scale.clean_steps}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        if state.keys() != {"scale", "clean_steps"} or not 0 < state["scale"] < math.inf:
+            raise ValueError(f"Expected what an ELBO's state_dict() returned, got {state!r}.")
+        self._ordinary.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code stays behind; a copy compiles again, from the cache."""
+        return {**vars(self), "_compiled": CompiledStep(self._ordinary)}
+
+
+class AmpTraceELBO(AmpELBO, Trace_ELBO):
+    """`Trace_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
+
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+        return estimators.trace_terms(model_trace, guide_trace)
+
+
+class AmpTraceMeanFieldELBO(AmpELBO, TraceMeanField_ELBO):
+    """`TraceMeanField_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
+
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+        return estimators.mean_field_terms(model_trace, guide_trace)
+
+
+class AmpTraceEnumELBO(AmpELBO, TraceEnum_ELBO):
+    """`TraceEnum_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
+
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+        return estimators.enumerated_terms(model_trace, guide_trace)
+
+    def _retains_graph(self) -> bool:
+        return True  # The branches of a sequential enumeration share their first part.

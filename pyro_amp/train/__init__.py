@@ -1,0 +1,1 @@
+"""`SVI`, its training loop, chunked steps and checkpoints."""

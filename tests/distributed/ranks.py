@@ -1,0 +1,374 @@
+"""Scenarios for real gloo ranks on loopback. Each asserts on every rank.
+
+Run as `python -m tests.distributed.ranks FOLDER SIZE NAME...`. It forks, so torch loads only once.
+"""
+
+import datetime
+import math
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import torch.distributed as td
+from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, init_to_feasible
+from torch import nn
+
+from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
+from pyro_amp.distributed import DistributedSVI, shard
+from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
+from tests.helpers import no_guide, store, values
+
+SCENARIOS = {}
+Y = torch.linspace(-1, 4, 13)  # Two and three ranks both get uneven shards.
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def hierarchy(y):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    with pyro.plate("cells", len(y)):
+        level = pyro.sample("level", dist.Normal(mean, 1.0))
+        pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+
+def batch_plate(rows):
+    return pyro.plate("cells", 12, subsample=rows)
+
+
+def batched_hierarchy(rows):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+    with batch_plate(rows):
+        level = pyro.sample("level", dist.Normal(mean, 1.0))
+        pyro.sample("y", dist.Normal(level, 1.0), obs=Y[rows])
+
+
+def sharded(guide=AutoDelta, optim=None, elbo=None, kind=DistributedSVI):
+    pyro.clear_param_store()
+    options = {"shard_plate": "cells"} if kind is DistributedSVI else {}
+    guide = guide(hierarchy, init_loc_fn=init_to_feasible)
+    return kind(hierarchy, guide, optim or Adam({"lr": 0.1}), elbo or AmpTraceELBO(), **options)
+
+
+def own_rows(whole):
+    return {name: shard(value) if "level" in name else value for name, value in whole.items()}
+
+
+def gathered(value):
+    td.all_gather_object(everyone := [None] * td.get_world_size(), value)
+    return everyone
+
+
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+@scenario
+def sharded_follows_one_process(folder):
+    for clip, elbo in [
+        (None, Trace_ELBO()),
+        ({"clip_global_norm": 1.0}, AmpTraceELBO()),
+        ({"clip_norm": 1.0}, AmpTraceELBO(compile="strict")),
+    ]:
+        svi = sharded(optim=SGD({"lr": 0.05, "momentum": 0.5}, clip), kind=SVI)
+        expected = [svi.step(Y) for _ in range(10)] + [svi.evaluate_loss(Y)], own_rows(values())
+        svi, y = sharded(optim=SGD({"lr": 0.05, "momentum": 0.5}, clip), elbo=elbo), shard(Y)
+        close(([svi.step(y) for _ in range(10)] + [svi.evaluate_loss(y)], values()), expected)
+
+
+@scenario
+def data_parallel_follows_one_process(folder):
+    def run(kind, step):
+        pyro.clear_param_store()
+        guide = AutoDelta(batched_hierarchy, init_to_feasible, create_plates=batch_plate)
+        svi = kind(batched_hierarchy, guide, SGD({"lr": 0.05}), AmpTraceELBO())
+        return [step(svi) for _ in range(5)], values()
+
+    rows = torch.arange(12)
+    expected = run(SVI, lambda svi: svi.step(rows))
+    close(run(DistributedSVI, lambda svi: svi.step(shard(rows))), expected)
+    for mine in (shard(rows), rows):
+        close(
+            run(
+                DistributedSVI,
+                lambda svi, mine=mine: svi.step_chunked(((r,) for r in mine.split(3)), "cells"),
+            ),
+            expected,
+        )
+    with pytest.raises(ValueError, match="miss"):
+        run(DistributedSVI, lambda svi: svi.step_chunked([(shard(rows)[1:],)], "cells"))
+
+
+@scenario
+def closed_form_posteriors(folder):
+    def minibatches(y):
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("cells", len(y), subsample_size=4) as rows:
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows])
+
+    def parts():
+        elbo = AmpTraceELBO(32, 1, vectorize_particles=True, compile="strict")
+        return ClippedAdam({"lr": 0.1, "lrd": 0.994, "clip_norm": 1e3}), elbo
+
+    svi, y = sharded(AutoNormal, *parts()), shard(Y)
+    svi.fit(700, (y,), progress=False)
+    mean = Y.sum().item() / 15  # Mean-field finds the exact means, and the conditional scales.
+    assert svi.guide.locs.mean.item() == pytest.approx(mean, abs=0.03)
+    assert svi.guide.scales.mean.item() == pytest.approx(14**-0.5, rel=0.07)
+    torch.testing.assert_close(svi.guide.locs.level, (y + mean) / 2, atol=0.07, rtol=0)
+    pyro.clear_param_store()
+    svi = DistributedSVI(minibatches, AutoNormal(minibatches), *parts())
+    svi.fit(700, (Y,), progress=False)
+    assert svi.guide.locs.mean.item() == pytest.approx(Y.sum().item() / 14, abs=0.1)
+    assert svi.guide.scales.mean.item() == pytest.approx(14**-0.5, rel=0.07)
+
+
+@scenario
+def equal_seeds_draw_different_noise(folder):
+    draws = []
+
+    def guide():
+        with pyro.plate("rows", 1000, subsample_size=2) as rows:
+            z = pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0))
+        draws.append((z[0].item(), tuple(rows.tolist())))
+
+    svi = DistributedSVI(guide, guide, SGD({}), AmpTraceELBO())
+    pyro.set_rng_seed(0)
+    svi.step()
+    noise, rows = zip(*gathered(draws[-1]))
+    assert len(set(noise)) == len(set(rows)) == td.get_world_size()
+
+
+@scenario
+def lazy_parameters_and_networks_stay_equal_in_low_precision(folder):
+    pyro.set_rng_seed(td.get_rank())
+    net = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 64))
+
+    def model(x, late):
+        shift = pyro.param("late", lambda: torch.randn(())) if late else 0.0
+        pyro.sample("x", dist.Normal(pyro.module("net", net)(x) + shift, 1.0).to_event(), obs=x)
+
+    svi = DistributedSVI(model, no_guide, Adam({}), AmpTraceELBO(dtype=torch.float16))
+    for late in (False, False, True, td.get_rank() == 0):
+        svi.step(torch.randn(128, 64), late)
+    first, *others = gathered((values(), dict(net.state_dict())))
+    torch.testing.assert_close(others, [first] * len(others), rtol=0, atol=0)
+    assert "late" in store() and net[1].num_batches_tracked == 4
+
+
+def by_hand(y):
+    pyro.factor("prior", -pyro.param("mean", torch.zeros(())).square())
+    level = pyro.param("level", torch.ones(len(y)))
+    with pyro.plate("cells", len(y)):
+        pyro.factor("fit", -(level - y).abs().sqrt() - (level - pyro.param("mean")).square())
+
+
+@scenario
+def named_locals_and_a_nan_on_one_rank(folder):
+    svi = SVI(by_hand, no_guide, SGD({"lr": 0.01}), AmpTraceELBO())
+    expected = [svi.step(Y) for _ in range(3)], own_rows(values())
+    pyro.clear_param_store()
+    svi = DistributedSVI(
+        by_hand,
+        no_guide,
+        SGD({"lr": 0.01}),
+        AmpTraceELBO(),
+        shard_plate="cells",
+        local_params=["level"],
+    )
+    losses = [svi.step(shard(Y)) for _ in range(2)]
+    with pytest.warns(PyroAmpWarning, match="in 'level'"):  # Only a local gradient is NaN.
+        svi.step(store()["level"].detach().clone() if td.get_rank() == 1 else shard(Y))
+    assert svi.optim.step_was_skipped
+    close((losses + [svi.step(shard(Y))], values()), expected)
+    svi = sharded()
+    with warnings.catch_warnings(action="ignore"):
+        svi.fit(3, loader=[shard(Y), shard(Y) * (math.nan if td.get_rank() else 1)], progress=False)
+    assert svi.optim.skipped_steps == 1 and all(p.isfinite().all() for p in store().values())
+
+
+@scenario
+def faults_end_every_rank(folder):
+    rank = td.get_rank()
+
+    def fails(model, error, message, *args, guide=no_guide, **options):
+        pyro.clear_param_store()
+        svi = DistributedSVI(model, guide, SGD({}), AmpTraceELBO(), **options)
+        with pytest.raises(error, match=message):
+            svi.step(*args)
+
+    def using(name, size):
+        return lambda: pyro.factor("f", pyro.param(name, torch.ones(size)).sum())
+
+    y = shard(Y)
+    fails(using(f"p{rank}", 1), ValueError, "disagree on parameter names")
+    fails(using("p", rank + 1), ValueError, "disagree on the shape of 'p'")
+    fails(by_hand, ValueError, "local_params", y, shard_plate="cells")
+    fails(by_hand, ValueError, "Is it 'level'", y, shard_plate="cells", local_params=["levle"])
+    fails(by_hand, ValueError, r"'cell'.*\['cells'\]", y, shard_plate="cell")
+    fails(
+        hierarchy,
+        ValueError,
+        "cannot be split",
+        Y,
+        guide=AutoDiagonalNormal(hierarchy),
+        shard_plate="cells",
+    )
+    svi = sharded()
+    svi.step(y)
+    before = values()
+    with pytest.raises(TypeError if rank == 1 else RuntimeError, match="len"):
+        svi.step(None if rank == 1 else y)
+    with pytest.raises(RuntimeError, match="out of step"):
+        svi.step(y) if rank else svi.save(folder / "never")
+    with pytest.raises(Exception, match="create the folder"):
+        svi.save(folder / "no" / "such")
+    close(values(), before)
+    assert math.isfinite(svi.step(y))
+    pyro.clear_param_store()
+    with pytest.warns(PyroAmpWarning, match="'level' is treated as global"):
+        DistributedSVI(by_hand, no_guide, SGD({}), AmpTraceELBO(), shard_plate="cells").step(Y)
+
+
+@scenario
+def rows_observed_outside_the_plate(folder):
+    def model(y, extra):
+        hierarchy(y)
+        pyro.sample("extra", dist.Normal(0.0, 1.0).expand(extra.shape).to_event(), obs=extra)
+
+    def step(extra):
+        pyro.clear_param_store()
+        svi = DistributedSVI(model, AutoDelta(model), SGD({}), AmpTraceELBO(), shard_plate="cells")
+        svi.step(shard(Y), extra)
+
+    step(Y)  # The same on all ranks, so truly global.
+    with pytest.warns(PyroAmpWarning, match="'extra' is outside plate 'cells'"):
+        step(shard(Y))
+
+
+@scenario
+def checkpoints_resume_exactly(folder):
+    y, path = shard(Y), folder / "normal.pt"
+    svi = sharded(AutoNormal)
+    svi.fit(3, (y,), progress=False, checkpoint=path)
+    expected = [svi.step(y) for _ in range(3)], values()
+    for fresh in (False, True):
+        svi = sharded(AutoNormal) if fresh else svi
+        svi.load(path)
+        torch.testing.assert_close(
+            ([svi.step(y) for _ in range(3)], values()), expected, rtol=0, atol=0
+        )
+    assert sharded(AutoNormal).fit(6, (y,), progress=False, checkpoint=path)[3:] == expected[0]
+    svi = sharded(AutoNormal)
+    svi.load(path)
+    with pytest.raises(Exception, match="normal.pt.*rows in all"):
+        svi.step(Y)
+
+
+@scenario
+def continues_the_relay(folder):
+    svi = sharded()
+    svi.load(folder / "relay.pt")
+    for _ in range(3):
+        svi.step(shard(Y))
+    svi.save(folder / "relay.pt")
+
+
+@scenario
+def local_parameters_are_never_sent(folder):
+    real, sent = td.all_reduce, []
+    td.all_reduce = lambda tensor, **options: (sent.append(tensor.nbytes), real(tensor, **options))
+    try:
+        per_step = []
+        for cells in (10, 1000):
+            svi = sharded(AutoNormal)
+            svi.step(torch.zeros(cells))
+            sent.clear()
+            svi.step(torch.zeros(cells))
+            per_step.append(list(sent))
+    finally:
+        td.all_reduce = real
+    assert per_step[0] == per_step[1] and len(sent) == 3
+
+
+@scenario
+def each_global_has_its_optimizer_state_on_one_rank(folder):
+    def model(y, step):
+        if step >= 2:  # Late, and so owned otherwise than in a run that has it from the start.
+            wide = pyro.param("wide", torch.ones(50))
+            if step != 3:  # Without a gradient, it must coast although one rank has its momentum.
+                pyro.factor("pull", -wide.square().sum())
+        hierarchy(y)
+
+    def run(kind, y, make_optim, **options):
+        pyro.clear_param_store()
+        guide, optim = AutoDelta(hierarchy, init_loc_fn=init_to_feasible), make_optim()
+        for steps in (range(4), range(4, 6)):  # A second SVI takes over the optimizer.
+            svi = kind(model, lambda y, step: guide(y), optim, AmpTraceELBO(), **options)
+            if options and steps[0]:
+                with pytest.raises(RuntimeError, match="before save"):
+                    svi.save(folder / "early.pt")
+            for step in steps:
+                svi.step(y, step)
+                if hasattr(optim, "step"):
+                    optim.step()
+        svi.save(path := folder / f"{kind.__name__}{0 if options else td.get_rank()}.pt")
+        saved = torch.load(path)["optimizer"]["wide"]
+        return values(), optim.get_state(), saved.get("optimizer", saved)["state"]
+
+    schedule = {"optimizer": torch.optim.Adagrad, "optim_args": {"lr": 0.1}, "gamma": 0.5}
+    for make_optim in (
+        lambda: ClippedAdam({"lr": 0.1, "lrd": 0.8}, {"clip_global_norm": 1.0}),
+        lambda: ExponentialLR(schedule),
+    ):
+        expected, _, expected_saved = run(SVI, Y, make_optim)
+        actual, state, saved = run(DistributedSVI, shard(Y), make_optim, shard_plate="cells")
+        close((actual, saved), (own_rows(expected), expected_saved))
+        holders = {n: sum(gathered(bool(s.get("optimizer", s)["state"]))) for n, s in state.items()}
+        assert holders == {"AutoDelta.level": td.get_world_size(), "AutoDelta.mean": 1, "wide": 1}
+
+
+@scenario
+def a_dead_rank(folder):
+    svi = sharded()
+    svi.step(shard(Y))
+    if td.get_rank() == 1:
+        os._exit(0)
+    with pytest.raises(RuntimeError, match="lost contact"):
+        svi.step(shard(Y))
+    print("passed a_dead_rank", flush=True)
+    os._exit(0)
+
+
+def main(rank, folder, size, names):
+    import pyro_amp.jit.backend
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    limit = datetime.timedelta(seconds=120)
+    td.init_process_group("gloo", f"file://{folder}/group{size}", limit, size, rank)
+    if not os.environ.get("WITH_INDUCTOR"):
+        pyro_amp.jit.backend.compile_main = lambda built: built.main.forward
+    warnings.simplefilter("error", UserWarning)
+    for name in names:
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        SCENARIOS[name](folder)
+        print(f"passed {name}", flush=True)
+    td.destroy_process_group()
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # noqa: F401  Optimizers import it; once here saves once for each rank.
+
+    folder, size = Path(sys.argv[1]), int(sys.argv[2])
+    torch.multiprocessing.start_processes(
+        main, (folder, size, sys.argv[3:]), size, start_method="fork"
+    )

@@ -1,0 +1,163 @@
+"""What we assume of torch's and Pyro's private names. A failure here explains many elsewhere."""
+
+import math
+import sys
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoNormal
+from pyro.nn import PyroModule, PyroParam, PyroSample
+from torch import nn
+from torch.distributions import constraints
+from torch.utils.checkpoint import checkpoint
+
+from pyro_amp._internal import _upstream as upstream
+from tests.helpers import run_python
+
+
+def test_importing_changes_nothing():
+    script = """
+import sys, warnings, pyro, pyro.contrib, pyro.infer.autoguide, torch, torch.utils.data
+def members():
+    watched = "pyro.", "torch.nn", "torch.optim"
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(watched)]
+    classes = [c for m in modules for c in list(vars(m).values()) if isinstance(c, type)]
+    owners = modules + classes + [pyro, torch]
+    return {(id(o), k): id(v) for o in owners for k, v in vars(o).items() if callable(v)}
+before, noise = members(), torch.get_rng_state()
+import pyro_amp
+after = members()
+assert all(after[key] == value for key, value in before.items())
+assert noise.equal(torch.get_rng_state())
+print([name for name in ("lightning", "torch._inductor") if name in sys.modules])
+"""
+    assert run_python("-c", script).strip() == "[]"
+
+
+def test_list_kernels(device):
+    tensors, found = [torch.tensor([3.0, -4.0])], torch.zeros(())
+    assert upstream.foreach_norm(tensors, 2, dtype=torch.float64)[0] == 5
+    upstream.foreach_clamp_min(tensors, -1.0)
+    upstream.foreach_clamp_max(tensors, 1.0)
+    upstream.foreach_add(tensors, torch.ones(()), alpha=1.0)
+    upstream.foreach_mul(tensors, [torch.tensor(2.0)])
+    upstream.flag_non_finite(tensors, found, torch.ones(()))
+    assert tensors[0].tolist() == [4, 0] and not found
+    upstream.flag_non_finite([torch.tensor([math.nan])], found, torch.ones(()))
+    assert found
+
+
+def test_fused_adam_leaves_counting_to_its_caller(device):
+    for kernel in (upstream.fused_adam, upstream.fused_adamw):
+        param, mean, square, step = torch.zeros(1), torch.zeros(1), torch.zeros(1), torch.ones(())
+        options = {"lr": 1.0, "beta1": 0.5, "beta2": 0.75, "weight_decay": 0.0, "eps": 0.0}
+        kernel(
+            [param],
+            [torch.ones(1)],
+            [mean],
+            [square],
+            [],
+            [step],
+            amsgrad=False,
+            maximize=False,
+            **options,
+        )
+        assert (param, mean, square, step) == (-1, 0.5, 0.25, 1)
+
+
+def test_hooks_are_seen():
+    leaf, module = torch.ones(1, requires_grad=True), nn.ReLU()
+    optimizer = torch.optim.SGD([leaf])
+
+    def seen():
+        hooks = upstream.gradient_hooks(leaf)
+        return [
+            upstream.has_forward_hooks(module),
+            upstream.has_step_hooks(optimizer),
+            *map(bool, hooks),
+        ]
+
+    assert not any(seen())
+    module.register_forward_hook(print), optimizer.register_step_post_hook(print)
+    leaf.register_hook(print), leaf.register_post_accumulate_grad_hook(print)
+    assert all(seen())
+
+
+def test_a_marked_optimizer_satisfies_its_scheduler():
+    scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 1.0), 1, 0.5)
+    upstream.mark_stepped(scheduler.optimizer)
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.5]
+
+
+def test_thread_state():
+    assert not upstream.any_autocast_enabled() and isinstance(upstream.cpu_has_bfloat16(), bool)
+    with torch.autocast("cpu"):
+        assert upstream.any_autocast_enabled()
+    with poutine.block() as handler:
+        assert [handler] == upstream.HANDLER_STACK
+    assert isinstance(poutine.block(print), upstream.HandlerWrapper)
+
+
+def test_checkpoints_rerun_what_we_wrap():
+    for reentrant in (False, True):
+        events = []
+
+        def wrap(function, events=events):
+            return lambda *args: (events.append("again"), function(*args))[1]
+
+        def body(x, events=events):
+            if not events:
+                events.append(upstream.inside_custom_function())
+                frame = sys._getframe()
+                while frame := frame.f_back:
+                    upstream.wrap_checkpoint_recompute(frame, wrap)
+            return x.exp()
+
+        checkpoint(body, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+        assert events == [reentrant, "again"]
+
+
+def test_operators_declare_what_they_write():
+    written, read = upstream.schema(torch.ops.aten.add_.Tensor).arguments[:2]
+    assert written.alias_info.is_write and read.alias_info is None
+
+
+def test_the_store_and_subsampling():
+    leaf, rows = torch.zeros(3, requires_grad=True), torch.tensor([2])
+    upstream.store_param("p", leaf, constraints.positive)
+    store = pyro.get_param_store()
+    assert set(vars(store)) == set(upstream.STORE_DICTS) and store.param_name(leaf) == "p"
+    assert (
+        upstream.stored_params()["p"] is leaf
+        and upstream.stored_constraints()["p"] is constraints.positive
+    )
+    with pyro.plate("rows", 3, subsample=rows):
+        assert upstream.subsampled_leaf(pyro.param("p", event_dim=0)) is leaf
+    assert upstream.subsample_marks(leaf) == {-1: rows}
+    optim = pyro.optim.SGD({})
+    optim.set_state({"p": {}})
+    assert upstream.waiting_state(optim) == {"p": {}}
+
+
+def test_module_fields():
+    module = PyroModule("name")
+    module.p, module.s = (
+        PyroParam(torch.ones(1), constraints.positive, 1),
+        PyroSample(dist.Normal(0, 1)),
+    )
+    assert upstream.pyro_name(module) == "name" and not upstream.pyro_context(module).active
+    assert upstream.pyro_params(module) == {"p": (constraints.positive, 1)} and list(
+        upstream.pyro_samples(module)
+    ) == ["s"]
+    fields = {upstream.PARAMETERS, upstream.BUFFERS, upstream.MODULES, upstream.NON_PERSISTENT}
+    assert (
+        fields | {upstream.RNN_NAMES, upstream.RNN_WEIGHTS, upstream.RNN_REFS}
+        <= vars(nn.GRU(1, 1)).keys()
+    )
+    assert vars(AutoNormal(print)).keys() >= upstream.BOOKKEEPING
+    assert issubclass(nn.ConvTranspose2d, upstream.ConvBase) and issubclass(
+        nn.InstanceNorm1d, upstream.NormBase
+    )
