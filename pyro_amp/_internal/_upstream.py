@@ -42,6 +42,9 @@ foreach_clamp_max = torch._foreach_clamp_max_
 # The public one is a context manager, which costs a small model's step several per cent.
 set_grad_enabled = torch._C._set_grad_enabled
 
+# What a subclass of `Transform` defines to map a value, and to map it back.
+TRANSFORM_METHODS = ("_call", "_inverse")
+
 # The only common bases of the convolution layers and of the layers with running statistics.
 ConvBase = _ConvNd
 NormBase = _NormBase

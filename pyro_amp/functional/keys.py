@@ -11,15 +11,8 @@ from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
-from pyro_amp._internal._upstream import (
-    BUFFERS,
-    MODULES,
-    PARAMETERS,
-    PYRO_PARAMS,
-    NormBase,
-    pyro_params,
-    pyro_samples,
-)
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, pyro_params
 
 # Beside PARAMETERS and BUFFERS: attributes that are worked out on access.
 CONSTRAINED, SAMPLED, PARAMETRIZED = "constrained", "sampled", "parametrized"
@@ -43,7 +36,7 @@ class Index:
             if tensor is not None:
                 places[prefix + name] = module, PARAMETERS, name, tensor
         if fields[BUFFERS]:
-            if isinstance(module, NormBase):
+            if isinstance(module, upstream.NormBase):
                 self.norms.append(module)
             for name, tensor in fields[BUFFERS].items():
                 if tensor is not None:
@@ -57,7 +50,7 @@ class Index:
 
     def _add_pyro(self, module: nn.Module, prefix: str) -> None:
         self.pyro_modules.append(module)
-        sampled = list(pyro_samples(module))
+        sampled = list(upstream.pyro_samples(module))
         for kind in type(module).__mro__:  # Those declared on the class appear on first use.
             if not kind.__module__.startswith(("torch.", "pyro.nn.module", "builtins")):
                 for name, declared in list(vars(kind).items()):
@@ -71,14 +64,17 @@ class Index:
             leaf = vars(module)[PARAMETERS][name + "_unconstrained"]
             self.places[prefix + name] = module, CONSTRAINED, name, leaf
 
+    def places_of(self, tensor: Tensor) -> list[Place]:
+        return [place for place in self.places.values() if place[3] is tensor]
+
     def lazy_guides(self) -> list[nn.Module]:
         return [module for module in self.pyro_modules if _is_lazy_guide(module)]
 
 
 def _is_lazy_guide(module: nn.Module) -> bool:
     is_guide = isinstance(module, AutoGuide | AutoMessenger)
-    has_run = getattr(module, "prototype_trace", None) is not None if is_guide else True
-    return not has_run and next(module.parameters(), None) is None
+    is_new = is_guide and getattr(module, "prototype_trace", None) is None
+    return is_new and next(module.parameters(), None) is None
 
 
 def lazy_error(what: str) -> ValueError:

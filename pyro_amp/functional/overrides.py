@@ -1,7 +1,7 @@
 """The overrides of one call, whether keyed as in a module or as in the param store."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -58,7 +58,7 @@ class Overrides:
             self._choose_by_attribute()
         else:
             self._choose_by_site()
-        self._apply(self._index)
+        self._apply(self._index.places.values())
         for norm in self._index.norms:  # Running statistics are updated in place.
             for name, buffer in vars(norm)[BUFFERS].items() if norm.training else ():
                 if buffer is not None and id(buffer) not in self._originals:
@@ -85,24 +85,19 @@ class Overrides:
                 self.swaps.put(module, kind, name, value)
             else:
                 self._choose(key, value, original, None)
-        if computed:
-            self._cover_parametrized(computed)
+        covered = self._covered_by(computed)
+        for identity in covered.keys() & chosen.keys():
+            raise _conflict(covered[identity], chosen[identity][0])
         if self._strict:
-            covered = chosen.keys() | self._covered_by(computed)
-            missing = [
-                key
-                for key, (_, kind, _, original) in places.items()
-                if kind in (PARAMETERS, BUFFERS) and id(original) not in covered
-            ]
-            _require_none_missing(missing)
+            given = chosen.keys() | covered.keys()
+            held = {k: place[3] for k, place in places.items() if place[1] in (PARAMETERS, BUFFERS)}
+            _require_none_missing([key for key, tensor in held.items() if id(tensor) not in given])
 
     def _is_free_site(self, key: str) -> bool:
         """Whether a module's key names a `pyro.param` that no module in the tree holds."""
         stored = upstream.stored_params()
         leaf = stored.get(key, stored.get(key.removesuffix(_SUFFIX)))
-        return leaf is not None and all(
-            place[3] is not leaf for place in self._index.places.values()
-        )
+        return leaf is not None and not self._index.places_of(leaf)
 
     def _covered_by(self, computed: Mapping[tuple[int, str], Choice]) -> dict[int, str]:
         """The tensors behind each parametrized attribute that was given whole."""
@@ -113,11 +108,6 @@ class Overrides:
                 recipe = module.get_submodule(f"parametrizations.{name}")
                 covered.update({id(t): key for t in (*recipe.parameters(), *recipe.buffers())})
         return covered
-
-    def _cover_parametrized(self, computed: Mapping[tuple[int, str], Choice]) -> None:
-        for identity, key in self._covered_by(computed).items():
-            if identity in self._chosen:
-                raise _conflict(key, self._chosen[identity][0])
 
     def _choose(self, key: str, value: Tensor, original: Tensor, constraint: Any) -> None:
         """`value` is constrained if `constraint` is given."""
@@ -134,9 +124,9 @@ class Overrides:
         if earlier is not choice and not _interchangeable(earlier, choice):
             raise _conflict(earlier[0], key)
 
-    def _apply(self, index: Index) -> None:
+    def _apply(self, places: Iterable[keys.Place]) -> None:
         chosen, originals, swaps = self._chosen, self._originals, self.swaps
-        for module, kind, name, original in index.places.values():
+        for module, kind, name, original in places:
             if (choice := chosen.get(id(original))) is not None:
                 originals[id(choice[1])] = original
                 if kind is PARAMETERS:
@@ -220,21 +210,18 @@ class Overrides:
         if "$$$" not in name or is_raw:
             return
         index = self._index
-        if not any(place[3] is like for place in index.places.values()):
+        if not index.places_of(like):
             index = Index()
             for module in gc.get_objects():
                 if issubclass(type(module), nn.Module) and any(
                     param is like for param in vars(module).get(PARAMETERS, {}).values()
                 ):
                     index.add(module, f"{id(module)}:")
-        owners = [place[0] for place in index.places.values() if place[3] is like]
-        if any(id(owner) in self.modules_called for owner in owners):
+        places = index.places_of(like)
+        if any(id(place[0]) in self.modules_called for place in places):
             raise keys.lazy_error(f"The module of {key!r} ran before `pyro.module`, so the store")
         self._choose(key, self.by_site[key], like, None)
-        for module, kind, attribute, original in index.places.values():
-            if original is like and kind is PARAMETERS:
-                self._originals[id(self.by_site[key])] = like
-                self.swaps.put_parameter(module, attribute, self.by_site[key])
+        self._apply(places)
 
     def has_unplaced_keys(self) -> bool:
         return len(self._used) < len(self.by_site)

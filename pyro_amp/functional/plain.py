@@ -6,14 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import Parameter
 
-from pyro_amp._internal._upstream import (
-    BUFFERS,
-    MODULES,
-    PARAMETERS,
-    PYRO_PARAMS,
-    RNN_NAMES,
-    NormBase,
-)
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, RNN_NAMES
 
 _LONGEST_PATH = 1000  # Beyond this, a module most likely contains its own ancestor.
 
@@ -33,7 +27,7 @@ def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | N
         if PYRO_PARAMS in fields or RNN_NAMES in fields:
             return None
         if fields[BUFFERS]:
-            if module.training and isinstance(module, NormBase):
+            if module.training and isinstance(module, upstream.NormBase):
                 return None
             untouched += fields[BUFFERS].values()
         values = {}

@@ -9,16 +9,12 @@ from typing import Any
 
 from torch.distributions import Distribution, Transform
 
-from pyro_amp._internal._upstream import (
-    CHECKPOINT_FUNCTIONS,
-    inside_custom_function,
-    wrap_checkpoint_recompute,
-)
+from pyro_amp._internal import _upstream as upstream
 
 PolicyMaker = Callable[[], AbstractContextManager]
 _DISTRIBUTION_METHODS = frozenset(
     ["__init__", "sample", "rsample", "log_prob", "score_parts", "entropy"]
-    + ["_call", "_inverse", "log_abs_det_jacobian"]
+    + ["log_abs_det_jacobian", *upstream.TRANSFORM_METHODS]
 )
 
 
@@ -38,9 +34,8 @@ _RECOMPUTING = _Recompute.__call__.__code__
 
 
 def _is_in_a_distribution(frame: FrameType) -> bool:
-    if frame.f_code.co_varnames[:1] != ("self",):
-        return False
-    return isinstance(frame.f_locals.get("self"), Distribution | Transform)
+    is_method = frame.f_code.co_varnames[:1] == ("self",)
+    return is_method and isinstance(frame.f_locals.get("self"), Distribution | Transform)
 
 
 def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
@@ -54,7 +49,7 @@ def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
         # Names first: they are cheap, and reading a frame's locals keeps them alive.
         if code.co_name in _DISTRIBUTION_METHODS and _is_in_a_distribution(frame):
             return False, False
-        if code.co_qualname in CHECKPOINT_FUNCTIONS:
+        if code.co_qualname in upstream.CHECKPOINT_FUNCTIONS:
             frames.append(frame)
         frame = frame.f_back
     is_recomputing = frame is not None
@@ -62,7 +57,7 @@ def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
     def wrap(function: Callable) -> Callable:
         return function if isinstance(function, _Recompute) else _Recompute(function, make_policy)
 
-    checkpoints = [wrap_checkpoint_recompute(frame, wrap) for frame in frames]
+    checkpoints = [upstream.wrap_checkpoint_recompute(frame, wrap) for frame in frames]
     is_checkpointed = is_recomputing or any(checkpoints)
     # Another library's checkpoint would recompute in float32, so its first pass must match.
-    return is_checkpointed or not inside_custom_function(), is_checkpointed
+    return is_checkpointed or not upstream.inside_custom_function(), is_checkpointed

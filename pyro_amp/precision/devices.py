@@ -14,17 +14,14 @@ LOW_DTYPES = (torch.bfloat16, torch.float16)
 def fast_dtype(device: torch.device) -> torch.dtype:
     """float32 where low precision would be emulated, and so slower."""
     if device.type == "cpu":
-        return torch.bfloat16 if cpu_has_bfloat16() or _arm_has_bfloat16() else torch.float32
+        arm_has_it = sys.platform == "linux" and torch.cpu.get_capabilities().get("bf16")
+        return torch.bfloat16 if cpu_has_bfloat16() or arm_has_it else torch.float32
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]
         if torch.version.hip is None:  # Tensor cores came with 7.0, and took bfloat16 from 8.0.
             return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
         return torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
     return torch.float32
-
-
-def _arm_has_bfloat16() -> bool:
-    return sys.platform == "linux" and bool(torch.cpu.get_capabilities().get("bf16"))
 
 
 @cache

@@ -21,7 +21,7 @@ from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
 from pyro_amp.precision.keep import is_kept, regions
-from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, cast_and_call
+from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, Lowering, cast_and_call
 
 LAYERS = (nn.Linear, upstream.ConvBase, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _PLAIN_LAYERS = {
@@ -146,15 +146,14 @@ class Policy:
             return False
         for module in rest[1:]:
             if not _is_plain(module, _PASS_THROUGH):
-                return _is_plain(module, _PLAIN_LAYERS) and self._may_lower(module)
+                is_low = self._may_lower(module) and not is_kept(module)
+                return is_low and _is_plain(module, _PLAIN_LAYERS)
         return False
 
     def _may_lower(self, module: nn.Module | None) -> bool:
-        if module is not None and is_kept(module):
-            return False
         return self.only is None or module in self.only
 
-    def run(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(self, rule: Lowering, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Run one product, in low precision if it qualifies."""
         call = self._calls[-1] if self._calls else None
         layer = call.module if call is not None and call.has_mode else None
@@ -162,14 +161,12 @@ class Policy:
         handed_low = is_own_product and self._calls[-2].stays_low
         if handed_low:
             self._calls[-2].stays_low = False
-        rule = (ALL_OPERATIONS if self.everything else LAYER_OPERATIONS)[func]
         dtype = None
         if not regions.depth and not (call and call.kept) and self._may_lower(layer):
             dtype = self._choose(rule.is_big, args, kwargs, handed_low)
         if dtype is None:
-            return (
-                func(args[0].float(), *args[1:], **kwargs) if handed_low else func(*args, **kwargs)
-            )
+            args = (args[0].float(), *args[1:]) if handed_low else args
+            return func(*args, **kwargs)
         self.lowered[layer] = dtype
         is_small = func is F.linear and self._can_spare(args[0].numel() + args[1].numel(), dtype)
         output = (cast_and_call if is_small else rule.run)(func, args, kwargs, dtype)
@@ -223,5 +220,5 @@ class _Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._operations and not torch.compiler.is_compiling():
-            return self._policy.run(func, args, kwargs or {})
+            return self._policy.run(self._operations[func], func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

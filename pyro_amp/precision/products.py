@@ -5,8 +5,7 @@ here uses `torch.autocast`, whose lists of operations differ between devices.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,9 +31,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any, conv: Any) -> Tensor:
         low = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        if conv is not None:
-            return torch.convolution(*low, *conv)
-        return F.linear(*low)
+        return F.linear(*low) if conv is None else torch.convolution(*low, *conv)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -148,8 +145,7 @@ def _attention_is_big(args: tuple) -> bool:
     return width >= MIN_WIDTH and args[0].numel() * width >= MIN_WORK
 
 
-@dataclass(frozen=True)
-class Lowering:
+class Lowering(NamedTuple):
     is_big: Callable[[tuple], bool]
     run: Callable[[Callable, tuple, dict, torch.dtype], Any] = cast_and_call
 

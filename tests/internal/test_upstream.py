@@ -120,6 +120,10 @@ def test_checkpoints_rerun_what_we_wrap():
         assert events == [reentrant, "again"]
 
 
+def test_transforms_define_their_maps():
+    assert vars(torch.distributions.ExpTransform).keys() >= set(upstream.TRANSFORM_METHODS)
+
+
 def test_operators_declare_what_they_write():
     written, read = upstream.schema(torch.ops.aten.add_.Tensor).arguments[:2]
     assert written.alias_info.is_write and read.alias_info is None
