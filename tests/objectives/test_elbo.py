@@ -11,18 +11,49 @@ from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
+from benchmarks import workloads
 from pyro_amp import AmpTraceELBO, materialize
 from pyro_amp.optim import SGD
 from tests.helpers import LOW, assert_matches_stock, no_guide, relative_error, store
-from tests.zoo import ZOO
+from tests.zoo import ZOO, Case
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float16])
 @pytest.mark.parametrize("name", ZOO)
-def test_loss_and_grads_are_pyros(name, dtype, device):
+def test_loss_and_grads_are_pyros(name, device):
     case = ZOO[name]()
-    stock, ours = case.elbos(dtype=dtype)
+    stock, ours = case.elbos()
     assert isinstance(ours, type(stock))
+    assert_matches_stock(ours, case.model, case.guide, *case.args, stock=stock)
+
+
+def big_layers():
+    return Case(*workloads.vae(hidden=128, batch=64, latent=4))
+
+
+WITH_PRODUCTS = (
+    "hierarchical spatial_counts mean_field_vae dropout_and_batch_norm bayesian_network "
+    "recurrent_and_attention"
+)
+
+
+@pytest.mark.parametrize(
+    "build, autocast",
+    [(big_layers, "layers"), *((ZOO[name], "all") for name in WITH_PRODUCTS.split())],
+)
+def test_float16_gradients_differ_from_pyros_by_its_rounding(build, autocast, device):
+    """Any closer and nothing was lowered; any further and it was lowered wrongly."""
+    case = build()
+    stock, ours = case.elbos(dtype=torch.float16, autocast=autocast)
+    ours_and_stock = assert_matches_stock(
+        ours, case.model, case.guide, *case.args, stock=stock, tolerance=2e-3
+    )
+    assert relative_error(*ours_and_stock) > 1e-5
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_float16_leaves_small_layers_and_bare_products_alone(name):
+    case = ZOO[name]()
+    stock, ours = case.elbos(dtype=torch.float16)
     assert_matches_stock(ours, case.model, case.guide, *case.args, stock=stock)
 
 
