@@ -5,20 +5,33 @@ VENV := .venv
 INSTALL := -m pip install --quiet --constraint constraints.txt
 # Pyro has a folder for each version, so that one copy of torch serves all.
 RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example test lint bench bench-cell2location cell2location
+.PHONY: example test test-all test-old-pyro lint docs bench bench-cell2location cell2location
 
 example: $(READY)
 	$(RUN) examples/mnist_vae.py $(ARGS)
 
 test: $(READY)
-	$(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(RUN) $(PYTEST) $(ARGS)
+
+test-all: $(READY)
+	$(RUN) $(PYTEST) --exhaustive $(ARGS)
+
+# Only the tests that lean on Pyro's internals, which is where its versions differ.
+test-old-pyro:
+	$(MAKE) test PYRO=1.9.1 ARGS="$(ARGS) -m 'not inductor and not slow' \
+		tests/internal tests/functional tests/optim tests/objectives/test_elbo.py tests/test_docs.py"
 
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(VENV)/bin/python -m mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+docs: $(READY)
+	$(RUN) -m mkdocs build --strict
 
 bench: $(READY) $(VENV)/numpyro-installed
 	$(RUN) -m benchmarks $(ARGS)
@@ -31,7 +44,7 @@ cell2location: .venv-cell2location/installed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python $(INSTALL) --editable ".[examples,lightning,test]" pyro-ppl==1.9.2
+	$(VENV)/bin/python $(INSTALL) --editable ".[docs,examples,lightning,test]" pyro-ppl==1.9.2
 	touch $@
 
 $(VENV)/pyro-%/installed: $(VENV)/installed

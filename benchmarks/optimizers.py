@@ -40,20 +40,9 @@ def speed() -> None:
                 lib.__name__: _pyro_style(lib, name, options)
                 for lib in (pyro.optim, pyro_amp.optim)
             }
-            if name == "Adam":
-                field["fused"] = _fused(1000)
-            stock, ours, *fused = race(field).values()
-            beside = f"{fused[0] / ours:.2f}x" if fused else ""
-            rows.append(
-                [
-                    f"`{name}({options})`",
-                    duration(stock),
-                    duration(ours),
-                    f"{stock / ours:.1f}x",
-                    beside,
-                ]
-            )
-        header = ["optimizer", "Pyro", "ours", "speed-up", "against torch's `fused=True`"]
+            stock, ours = race(field).values()
+            rows.append([f"`{name}({options})`", duration(stock), f"{stock / ours:.1f}x"])
+        header = ["optimizer", "Pyro", "speed-up"]
         table("Optimizers, 1,000 tensors, one thread", header, rows)
         sizes = (100, 1000, 10_000)
         makers = {

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pyro
+import pytest
 import torch
 from pyro.infer import Trace_ELBO
 
@@ -12,6 +13,11 @@ from pyro_amp import materialize
 ROOT = Path(__file__).parent.parent
 LOW = [torch.bfloat16, torch.float16]
 OLD_PYRO = pyro.__version__.startswith("1.9.1")
+
+
+def exhaustive(*values):
+    """A case of a parametrized test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def store():

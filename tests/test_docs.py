@@ -1,6 +1,7 @@
 """The snippets of the docs, the examples, and the installed package all run."""
 
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import zipfile
 
 import pytest
 
+import pyro_amp
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +41,11 @@ def test_snippets(page, tmp_path, monkeypatch, no_inductor):
     assert callable(scope["model"])
 
 
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: pyro_amp\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.M))
+    assert listed >= set(pyro_amp.__all__)
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
@@ -52,14 +59,23 @@ def test_links_lead_somewhere():
         (["per_sample_gradients.py"], "agree with a loop"),
         (["sharded.py"], "1 rank"),
         (["lightning_training.py"], "intercept"),
-        pytest.param(["mnist_vae.py", "--epochs", "1"], "compiled", marks=pytest.mark.inductor),
+        pytest.param(
+            ["mnist_vae.py", "--epochs", "1"],
+            "compiled",
+            marks=[pytest.mark.inductor, pytest.mark.exhaustive],
+        ),
     ],
 )
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
-def test_examples(command, expected, tmp_path):
-    assert expected in run_python(ROOT / "examples" / command[0], *command[1:], cwd=tmp_path)
+def test_examples(command, expected, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", command)
+    runpy.run_path(str(ROOT / "examples" / command[0]), run_name="__main__")
+    assert expected in capsys.readouterr().out
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_sharded_example_under_torchrun(tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

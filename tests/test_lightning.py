@@ -3,7 +3,7 @@ import torch
 from pyro.infer import Trace_ELBO
 
 from pyro_amp import AmpTraceELBO
-from tests.helpers import run_python, values
+from tests.helpers import exhaustive, run_python, values
 from tests.lightning_runs import X, Y, build, expected_after, loader, trainer
 
 # Lightning's advice on workers and loggers, and its use of torch's deprecated names.
@@ -43,7 +43,7 @@ def test_precision_is_honoured_or_refused(tmp_path):
             trainer(tmp_path, max_steps=1, precision=precision).fit(build(elbo=elbo), loader())
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+@pytest.mark.parametrize("strategy", [exhaustive("ddp"), "ddp_spawn", exhaustive("ddp_notebook")])
 @pytest.mark.slow
 def test_two_processes_follow_one_and_hand_back(strategy, tmp_path):
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -22,17 +22,27 @@ def apply(tree, *options):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_each_reproducer_fails_just_before_its_patch_and_passes_from_then_on(tmp_path):
+def reproduce(trials):
+    """Whether the reproducer of each patch passes on the tree that it is paired with."""
+    pairs = [
+        f"{tree}:{patch[3:].removesuffix('.patch').replace('-', '_')}" for tree, patch in trials
+    ]
+    return run_python(ROOT / "tests" / "patch_reproducers.py", *pairs).split()
+
+
+@pytest.mark.slow
+def test_every_reproducer_passes_on_the_patched_copy(tmp_path):
+    assert apply(copy_pyro(tmp_path)).returncode == 0
+    assert reproduce((tmp_path, patch) for patch in SERIES) == ["True"] * len(SERIES)
+
+
+@pytest.mark.exhaustive
+def test_each_reproducer_fails_just_before_its_patch_and_passes_with_it(tmp_path):
     trees = [copy_pyro(tmp_path / str(count)) for count in range(len(SERIES) + 1)]
     for count, tree in enumerate(trees):
         assert apply(tree, "--first", str(count)).returncode == 0
-    trials = [
-        f"{tree}:{patch[3:].removesuffix('.patch').replace('-', '_')}"
-        for index, patch in enumerate(SERIES)
-        for tree in (trees[index], trees[index + 1], trees[-1])
-    ]
-    results = run_python(ROOT / "tests" / "patch_reproducers.py", *trials).split()
-    assert dict(enumerate(results)) == dict(enumerate(["False", "True", "True"] * len(SERIES)))
+    assert reproduce(zip(trees, SERIES)) == ["False"] * len(SERIES)
+    assert reproduce(zip(trees[1:], SERIES)) == ["True"] * len(SERIES)
 
 
 def test_each_patch_opens_with_its_reason_and_stands_alone():
@@ -52,11 +62,12 @@ def test_a_tree_that_does_not_fit_is_left_alone(tmp_path):
     assert "holds `pyro/`" in apply(tmp_path / "pyro").stderr
 
 
+@pytest.mark.exhaustive
 def test_our_tests_pass_on_the_patched_copy(tmp_path):
     assert apply(copy_pyro(tmp_path)).returncode == 0
     first = str(tmp_path)
     assert first in run_python("-c", "import pyro; print(pyro.__file__)", first=first)
-    files = [*ROOT.glob("tests/test_optim*.py"), ROOT / "tests" / "test_functional.py"]
+    files = [ROOT / "tests" / "optim", ROOT / "tests" / "functional"]
     assert " passed" in run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, first=first
     )

@@ -16,11 +16,12 @@ def run_ranks(folder, size, *names, **environment):
         assert output.count(f"passed {name}") == size - (name == "a_dead_rank")
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_scenarios(size, tmp_path):
     run_ranks(tmp_path, size, *(name for name in SCENARIOS if name != "continues_the_relay"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.inductor
 def test_with_inductor(tmp_path):
     run_ranks(tmp_path, 2, "sharded_follows_one_process", WITH_INDUCTOR="1")

@@ -40,6 +40,9 @@ CASES = [
     ("ExponentialLR", _scheduled(gamma=0.5)),
     ("MultiStepLR", _scheduled(milestones=[1, 3])),
 ]
+# These take the path that Adagrad and Adafactor take: the class's own `step`, once for a batch.
+LONG_TAIL = {"AdagradRMSProp", "ASGD", "Adadelta", "Adamax", "Muon", "NAdam", "RAdam", "RMSprop"}
+LONG_TAIL |= {"Rprop", "MultiStepLR"}
 
 
 def assert_same(actual, expected, exact=False):
@@ -175,7 +178,13 @@ def machine(name, options):
     return Machine
 
 
-@pytest.mark.parametrize("name, options", CASES, ids=[name for name, _ in CASES])
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        pytest.param(name, options, id=name, marks=[pytest.mark.exhaustive] * (name in LONG_TAIL))
+        for name, options in CASES
+    ],
+)
 def test_follows_pyro(name, options):
     if OLD_PYRO and name == "ClippedAdam" and "centered_variance" in options:
         pytest.skip("needs Pyro 1.9.2")
