@@ -16,8 +16,7 @@ plugins:
             # One line may describe two parameters, as in "args, kwargs".
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             heading_level: 3
-            inherited_members: true
-            members: false  # docs/api.md names the public ones.
+            members: []  # docs/api.md names the public ones.
             merge_init_into_class: true
             show_bases: false
             show_if_no_docstring: true
