@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from pyro_amp._internal import pickling
 from pyro_amp._internal._upstream import stored_params, tree_leaves, tree_map_only
-from pyro_amp._internal.reach import find_modules
-from pyro_amp.distributed import DistributedSVI
+from pyro_amp.distributed.engine import DistributedEngine
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.train.checkpoint import format as file_format
-from pyro_amp.train.svi import SVI
+from pyro_amp.train.engine import Engine
+from pyro_amp.train.group import Group
+from pyro_amp.train.state import RunState
 
 try:
     from lightning.pytorch import LightningModule
@@ -39,7 +40,7 @@ class SVIModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         # Kept out of the module tree: DDP and `state_dict` cannot cope with lazy parameters.
-        self._svi: SVI = SVI(model, guide, optim, loss)
+        self._engine = _new_engine(model, guide, optim, loss)
         self._counter = nn.Parameter(torch.zeros(()))  # Lightning counts an optimizer's steps.
         self._parent_pid = os.getpid()
         self._first_batch: Any = None
@@ -47,15 +48,15 @@ class SVIModule(LightningModule):
 
     @property
     def model(self) -> Callable:
-        return self._svi.model
+        return self._engine.parts.model
 
     @property
     def guide(self) -> Callable:
-        return self._svi.guide
+        return self._engine.parts.guide
 
     @property
     def optim(self) -> PyroOptim:
-        return self._svi.optim
+        return self._engine.parts.optim
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self._counter], lr=0.0)
@@ -64,19 +65,14 @@ class SVIModule(LightningModule):
         if not isinstance(self.trainer.strategy, DDPStrategy | SingleDeviceStrategy):
             raise ValueError("SVIModule runs on one device, or with a 'ddp' strategy. Choose one.")
         self._honour_precision(self.trainer.precision)
+        run, is_alone = self._engine.state, self.trainer.world_size == 1
         # The process group exists only now.
-        old = self._svi
-        kind = DistributedSVI if self.trainer.world_size > 1 else SVI
-        if type(old) is not kind or kind is DistributedSVI:
-            self._svi = kind(old.model, old.guide, old.optim, old._elbo)
-            self._svi.steps_taken = old.steps_taken
-            if old._checkpoints.restoration is not None:
-                self._svi._checkpoints.load(old._checkpoints.state(), "the checkpoint")
+        self._engine = Engine(run) if is_alone else DistributedEngine(run, Group.of())
 
     def _honour_precision(self, precision: str) -> None:
         if precision == "32-true":
             return
-        elbo, dtype = self._svi._elbo, _MIXED.get(precision)
+        elbo, dtype = self._engine.state.elbo, _MIXED.get(precision)
         if dtype is None or not isinstance(elbo, AmpELBO) or elbo.dtype not in (None, dtype):
             raise ValueError(
                 f"Trainer(precision={precision!r}) is not safe with this loss. Leave the Trainer's "
@@ -86,7 +82,7 @@ class SVIModule(LightningModule):
         elbo.dtype = dtype  # It lowers what is safe to lower, and turns Lightning's autocast off.
 
     def _move_to_device(self) -> None:
-        for module in find_modules(self._svi._checkpoints.roots()).values():
+        for module in self._engine.state.modules().values():
             module.to(self.device)
         for param in stored_params().values():
             param.data = param.data.to(self.device)
@@ -96,7 +92,7 @@ class SVIModule(LightningModule):
 
     def on_validation_start(self) -> None:
         self._move_to_device()
-        modules = find_modules(self._svi._checkpoints.roots()).values()
+        modules = self._engine.state.modules().values()
         self._modes = [(module, module.training) for module in modules]
         for module, _ in self._modes:
             module.training = False
@@ -109,17 +105,16 @@ class SVIModule(LightningModule):
     def training_step(self, batch: Any, batch_index: int) -> None:
         if self._first_batch is None and os.getpid() != self._parent_pid:
             self._first_batch = tree_map_only(Tensor, Tensor.cpu, batch)
-        args, kwargs = _arguments(batch)
-        loss = self._svi.step(*args, **kwargs)
+        loss = self._engine.step(*_arguments(batch)).loss
         self.optimizers().step()  # type: ignore[union-attr]
         self._log("train_loss", loss, batch, on_step=True)
-        self.log("skipped_steps", float(self._svi._skips.total), batch_size=1)
+        self.log("skipped_steps", float(self._engine.state.skips.total), batch_size=1)
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         # A sanity check may create the parameters, and those made in inference mode cannot train.
         with torch.inference_mode(False):
-            args, kwargs = _arguments(tree_map_only(Tensor, Tensor.clone, batch))
-            loss = self._svi.evaluate_loss(*args, **kwargs)
+            copy = tree_map_only(Tensor, Tensor.clone, batch)
+            loss = self._engine.evaluate_loss(*_arguments(copy))
         self._log("val_loss", loss, batch, on_step=False)
 
     def _log(self, name: str, loss: float, batch: Any, on_step: bool) -> None:
@@ -130,32 +125,36 @@ class SVIModule(LightningModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         """Lightning puts this in checkpoints, and sends it back from a spawned worker."""
-        state = self._svi._checkpoints.state()
-        return {**state, "batch": self._first_batch}
+        return {**self._engine.state.state_dict(), "batch": self._first_batch}
 
     def set_extra_state(self, state: Any) -> None:
-        self._svi._checkpoints.load(file_format.check(state, "the checkpoint"), "the checkpoint")
+        source = "the checkpoint"
+        self._engine.state.load_state_dict(file_format.check(state, source), source)
         if state.get("batch") is not None:  # With it, the parent's lazy guide can be built now.
-            self._svi._checkpoints.settle(*_arguments(state["batch"]))
+            self._engine.settle(*_arguments(state["batch"]))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"]["_extra_state"]["batch"] = None  # Keep data out of files.
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        svi = state.pop("_svi")
-        parts = svi.model, svi.guide, svi.optim, svi._elbo
+        run = state.pop("_engine").state
+        parts = self.model, self.guide, self.optim, run.elbo
         store = pyro.get_param_store().get_state()
-        return {**state, "_packed": pickling.dumps((parts, store, svi._checkpoints.state()))}
+        return {**state, "_packed": pickling.dumps((parts, store, run.state_dict()))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts, store, run_state = pickle.loads(state.pop("_packed"))
         super().__setstate__(state)
-        self._svi = SVI(*parts)
+        self._engine = _new_engine(*parts)
         if os.getpid() != self._parent_pid:  # A new process starts with an empty store.
             pyro.get_param_store().set_state(store)
             if run_state["params"]:
-                self._svi._checkpoints.load(run_state, "the parent process")
+                self._engine.state.load_state_dict(run_state, "the parent process")
+
+
+def _new_engine(model: Callable, guide: Callable, optim: PyroOptim, loss: Any) -> Engine:
+    return Engine(RunState(pyro.infer.SVI(model, guide, optim, loss), loss))
 
 
 def _arguments(batch: Any) -> tuple[tuple, dict[str, Any]]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import pyro
 from pyro import poutine
 from pyro.nn import PyroModule
+from pyro.params.param_store import param_with_module_name
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal.buffers import BufferLog
+from pyro_amp._internal.sandbox import Sandbox
 
 
 def leaf_of(value: Tensor) -> Tensor:
@@ -87,12 +88,8 @@ def materialize(
     Gradients and running statistics stay as they are.
     """
     args = as_arguments(args)
-    with BufferLog() as buffers:
-        try:
-            with ParamCollector() as collector:
-                run_pair(model, guide, args, kwargs or {})
-        finally:
-            buffers.restore()
+    with Sandbox(random=False), ParamCollector() as collector:
+        run_pair(model, guide, args, kwargs or {})
     return dict(sorted(collector.params.items()))
 
 
@@ -105,7 +102,7 @@ def site_names(module: PyroModule) -> Iterator[tuple[str, Tensor]]:
     for child_name, child in module.named_children():
         if not isinstance(child, PyroModule):
             for name, leaf in child.named_parameters():
-                yield f"{prefix}{child_name}$$${name}", leaf
+                yield param_with_module_name(prefix + child_name, name), leaf
 
 
 def find_names(params: Iterable[Tensor]) -> dict[int, str]:

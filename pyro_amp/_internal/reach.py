@@ -3,9 +3,8 @@
 import dis
 import functools
 import logging
-import sysconfig
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from pyro.infer import ELBO, SVI
 from pyro.nn import PyroModule
 from pyro.optim import PyroOptim
 from pyro.poutine import Trace
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_amp._internal._upstream import BOOKKEEPING
@@ -25,7 +24,6 @@ from pyro_amp._internal.warnings import is_library
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, range)
 _OPAQUE = (Tensor, Trace, SVI, PyroOptim, torch.optim.Optimizer, DataLoader, logging.Logger)
 _OUR_OWN = frozenset({"_ordinary", "_compiled"})
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 
 
 class Link(NamedTuple):
@@ -123,52 +121,3 @@ def _attributes(holder: Any, *keys: str) -> Iterator[Link]:
 def user_classes(value: Any) -> list[type]:
     kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
     return [kind for kind in kinds if not is_library(kind.__module__)]
-
-
-def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """Every module that `roots` can reach, by a path of names that is the same each run."""
-    found: dict[str, nn.Module] = {}
-    seen: dict[int, Any] = {}
-    pending = deque(roots.items())
-
-    def follow(path: str, name: Any, value: Any) -> None:
-        if not is_opaque(value):
-            pending.append((path if name is None else f"{path}.{name}", value))
-
-    while pending:
-        path, value = pending.popleft()
-        if id(value) in seen:
-            continue
-        tree = value.named_modules(prefix=path) if isinstance(value, nn.Module) else [(path, value)]
-        for path, part in tree:
-            if id(part) not in seen:
-                seen[id(part)] = part
-                if isinstance(part, nn.Module):
-                    while path in found:
-                        path += "'"
-                    found[path] = part
-                _follow_references(part, functools.partial(follow, path))
-    return found
-
-
-def _follow_references(holder: Any, follow: Callable[[Any, Any], None]) -> None:
-    if isinstance(holder, FunctionType):
-        code = holder.__code__
-        for name, cell in zip(code.co_freevars, holder.__closure__ or ()):
-            for link in links(cell, None):
-                follow(name, link.value)
-        if not is_library(holder.__module__) and not code.co_filename.startswith(_INSTALLED):
-            for link in global_links(code, holder.__globals__):
-                if isinstance(link.value, ModuleType):
-                    for inner in links(link.value, code.co_names):
-                        follow(inner.key, inner.value)
-                else:
-                    follow(link.key, link.value)
-    if isinstance(holder, ModuleType):
-        return
-    for link in links(holder, None):
-        if link.key != "__closure__":
-            is_plumbing = link.form == ATTRIBUTE or isinstance(link.value, FunctionType)
-            follow(None if is_plumbing else link.key, link.value)
-    for kind in user_classes(holder):
-        follow(None, kind)

@@ -22,6 +22,7 @@ class Sandbox:
         random: Whether to put back the global generators.
         buffers: Which to put back, of `modules` and of each module that this thread calls inside.
             "statistics" are those of normalisation layers; others can be as large as the data.
+            None watches no calls, and puts back only the statistics of `modules`.
         modules: Those whose buffers change without their being called, as in a compiled step.
     """
 

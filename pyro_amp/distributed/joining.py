@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp.distributed.layout import Layout
 from pyro_amp.optim.state import moments_of
+from pyro_amp.train.group import Group
 
 _OWN_FIELDS = ("random", "loss", "fit")
 
@@ -74,10 +75,10 @@ def _same(first: Tensor, second: Tensor | None) -> bool:
     return second is not None and first.to_dense().equal(second.to_dense())
 
 
-def for_rank(state: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
-    if len(state.get("ranks", ())) != size:
+def for_rank(state: dict[str, Any], group: Group) -> dict[str, Any]:
+    if len(state.get("ranks", ())) != group.size:
         return state
-    own = state["ranks"][rank]
+    own = state["ranks"][group.rank]
     return {**state, **own, "module_tensors": {**state["module_tensors"], **own["module_tensors"]}}
 
 

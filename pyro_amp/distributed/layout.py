@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from pyro.infer.autoguide import AutoContinuous, AutoGaussian, AutoStructured
+from pyro.params.param_store import normalize_param_name
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
 from pyro_amp._internal._upstream import stored_params
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.warnings import some_of, warn
-from pyro_amp.distributed.ranks import Ranks
+from pyro_amp.train.group import Group
 
 
 def _frame(site: Any, plate: str | None) -> Any:
@@ -87,8 +88,8 @@ def refuse_joint_guides(modules: Iterable[nn.Module], plate: str) -> None:
 class Layout:
     """The parameters that the ranks have agreed on, in name order."""
 
-    def __init__(self, ranks: Ranks, plate: str | None, named_local: Collection[str]) -> None:
-        self._ranks, self._plate, self._named_local = ranks, plate, named_local
+    def __init__(self, group: Group, plate: str | None, named_local: Collection[str]) -> None:
+        self._group, self._plate, self._named_local = group, plate, named_local
         self.params: dict[str, Tensor] = {}
         self.local_axes: dict[str, int] = {}
         self.rows: list[int] = []  # The plate's size on each rank.
@@ -112,7 +113,7 @@ class Layout:
             name: _Description(tuple(p.shape), str(p.dtype), probe.axes.get(name))
             for name, p in new.items()
         }
-        views = self._ranks.exchange((probe.rows, described, probe.global_data))
+        views = self._group.exchange((probe.rows, described, probe.global_data))
         self.rows, reports, global_data = map(list, zip(*views))
         _check_same_names(reports)
         _check_same_data(global_data, self._plate)
@@ -122,7 +123,7 @@ class Layout:
         for name, axis in axes.items():
             self.local_axes.pop(name, None)
             if axis is None:
-                self._ranks.copy_from_first(new[name])
+                self._group.copy_from_first(new[name])
             else:
                 self.local_axes[name] = axis
         stored = stored_params()
@@ -131,10 +132,10 @@ class Layout:
         self.is_agreed = True
 
     def _is_named_local(self, name: str) -> bool:
-        return name in self._named_local or name.replace("$$$", ".") in self._named_local
+        return name in self._named_local or normalize_param_name(name) in self._named_local
 
     def _check_named_local(self, names: list[str]) -> None:
-        spellings = {*names, *(name.replace("$$$", ".") for name in names)}
+        spellings = {*names, *map(normalize_param_name, names)}
         for name in sorted(set(self._named_local) - spellings):
             others = sorted(spellings - set(self._named_local))
             if nearest := difflib.get_close_matches(name, others, n=1):
@@ -172,7 +173,7 @@ class Layout:
                 f"The ranks disagree on the shape of {name!r}: {shapes}. If it has an entry for "
                 "each row of a sharded plate, name it in local_params."
             )
-        if fitting and self._ranks.size > 1 and self.rows[0] > 1:
+        if fitting and self._group.size > 1 and self.rows[0] > 1:
             warn(
                 f"{name!r} is treated as global, but has an axis as long as plate {self._plate!r}. "
                 "If it has an entry for each row, name it in local_params."

@@ -5,51 +5,51 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_amp.distributed.layout import Layout
-from pyro_amp.distributed.ranks import Ranks
 from pyro_amp.distributed.reduction import sum_all
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.state import moments_of
+from pyro_amp.train.group import Group
 
 
 class Owners:
     """A global parameter's owner alone keeps its optimizer state, and updates it for all."""
 
-    def __init__(self, ranks: Ranks, layout: Layout, always: bool) -> None:
+    def __init__(self, group: Group, layout: Layout, always: bool) -> None:
         """Unless `always`, only parameters whose state some ranks lack get an owner."""
-        self._ranks, self._layout, self._always = ranks, layout, always
+        self._group, self._layout, self._always = group, layout, always
         self.by_name: dict[str, int] = {}
         self.elsewhere: frozenset[int] = frozenset()  # The ids of those that others own.
 
     def assign(self, optim: PyroOptim) -> None:
-        ranks, layout = self._ranks, self._layout
-        if ranks.size == 1 or not isinstance(optim, AmpOptim):
+        group, layout = self._group, self._layout
+        if group.size == 1 or not isinstance(optim, AmpOptim):
             return
         shared = {name: p for name, p in layout.params.items() if name not in layout.local_axes}
         self.by_name = {name: rank for name, rank in self.by_name.items() if name in shared}
-        loads = [0] * ranks.size
+        loads = [0] * group.size
         for name, rank in self.by_name.items():
             loads[rank] += shared[name].nbytes
         # An optimizer that served an earlier run has its state divided already.
-        states = optim._registry.get_state()
-        held = ranks.exchange({name for name, state in states.items() if moments_of(state)})
+        states = optim.registry.get_state()
+        held = group.exchange({name for name, state in states.items() if moments_of(state)})
         for name in sorted(shared.keys() - self.by_name, key=lambda n: (-shared[n].nbytes, n)):
-            holders = [rank for rank in range(ranks.size) if name in held[rank]]
-            if self._always or 0 < len(holders) < ranks.size:
+            holders = [rank for rank in range(group.size) if name in held[rank]]
+            if self._always or 0 < len(holders) < group.size:
                 owner = self.by_name[name] = min(
-                    holders or range(ranks.size), key=loads.__getitem__
+                    holders or range(group.size), key=loads.__getitem__
                 )
                 loads[owner] += shared[name].nbytes
         self.elsewhere = frozenset(
-            id(shared[name]) for name, rank in self.by_name.items() if rank != ranks.rank
+            id(shared[name]) for name, rank in self.by_name.items() if rank != group.rank
         )
 
     def own_names(self) -> set[str]:
-        return {name for name, rank in self.by_name.items() if rank == self._ranks.rank}
+        return {name for name, rank in self.by_name.items() if rank == self._group.rank}
 
     @torch.no_grad()
     def share_values(self, updated: dict[str, Tensor]) -> None:
         params = [param for name, param in updated.items() if name in self.by_name]
         # Adding zeros is exact, and takes one collective where broadcasts take one for each rank.
         parts = [torch.zeros_like(p) if id(p) in self.elsewhere else p for p in params]
-        for param, value in zip(params, sum_all(self._ranks, parts)):
+        for param, value in zip(params, sum_all(self._group, parts)):
             param.copy_(value)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pyro_amp._internal.finite import all_finite
 from pyro_amp.distributed.layout import Layout
-from pyro_amp.distributed.ranks import Ranks
+from pyro_amp.train.group import Group
 
 _BUCKET_BYTES = 2**26
 
@@ -27,11 +27,11 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[int]]:
         yield bucket
 
 
-def sum_all(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
+def sum_all(group: Group, tensors: list[Tensor]) -> list[Tensor]:
     sums = list(tensors)
     for bucket in _buckets(tensors):
         device = tensors[bucket[0]].device
-        flat = ranks.sum(torch.cat([tensors[i].reshape(-1).to(device) for i in bucket]))
+        flat = group.sum(torch.cat([tensors[i].reshape(-1).to(device) for i in bucket]))
         for index, part in zip(bucket, flat.split([tensors[i].numel() for i in bucket])):
             sums[index] = part.view(tensors[index].shape).to(tensors[index].device)
     return sums
@@ -39,7 +39,7 @@ def sum_all(ranks: Ranks, tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def reduce_gradients(
-    ranks: Ranks,
+    group: Group,
     layout: Layout,
     used: dict[str, Tensor],
     factor: float,
@@ -62,9 +62,9 @@ def reduce_gradients(
     statistics = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
     payload = [*grads, *statistics]
     like = payload[0] if payload else torch.empty(0)
-    *sums, counts = sum_all(ranks, [*payload, like.new_tensor(flags)])
+    *sums, counts = sum_all(group, [*payload, like.new_tensor(flags)])
     for buffer, total in zip(statistics, sums[len(grads) :]):
-        buffer.copy_(total / ranks.size)
+        buffer.copy_(total / group.size)
     totals = dict(zip(shared, sums))
     result = {}
     for (name, param), count in zip(trained.items(), counts.tolist()):
@@ -87,15 +87,15 @@ def non_finite_locals(layout: Layout) -> list[str]:
     return [name for name, grad in present.items() if not all_finite([grad])]
 
 
-def spread_non_finite(ranks: Ranks, layout: Layout) -> None:
+def spread_non_finite(group: Group, layout: Layout) -> None:
     """Local gradients are never sent, so mirror their NaN, for all optimizers to skip alike."""
-    for name in set().union(*ranks.exchange(non_finite_locals(layout))):
+    for name in set().union(*group.exchange(non_finite_locals(layout))):
         layout.params[name].grad = torch.full_like(layout.params[name], math.nan)
 
 
-def whole_norms(ranks: Ranks, layout: Layout, params: list[Tensor], norms: Tensor) -> Tensor:
+def whole_norms(group: Group, layout: Layout, params: list[Tensor], norms: Tensor) -> Tensor:
     local = {id(layout.params.get(name)) for name in layout.local_axes}
     is_local = [id(param) in local for param in params]
     if not any(is_local):
         return norms
-    return ranks.sum(norms.square()).sqrt().where(norms.new_tensor(is_local).bool(), norms)
+    return group.sum(norms.square()).sqrt().where(norms.new_tensor(is_local).bool(), norms)

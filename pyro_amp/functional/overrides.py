@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from pyro.nn import PyroModule
+from pyro.params.param_store import user_param_name
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import BUFFERS, PARAMETERS
+from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import site_names
-from pyro_amp._internal.reach import find_modules
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.functional import keys
 from pyro_amp.functional.instances import Swaps
@@ -183,7 +184,7 @@ class Overrides:
         key = name if name in self.by_site else name + _SUFFIX
         if key in self.by_site:
             value = self.by_site[key]
-            if key not in self._used or "$$$" in name:
+            if key not in self._used or user_param_name(name) != name:
                 self._meet(
                     key, name, init if init is not None else stored, constraint, init is None
                 )
@@ -198,7 +199,7 @@ class Overrides:
         """Check a key against its param statement, and hand it to the module that holds it."""
         self._used.add(key)
         if callable(like):
-            with random_state.preserved():
+            with Sandbox(buffers=None):
                 like = like()
         if like is None:
             return
@@ -207,7 +208,7 @@ class Overrides:
         keys.check_value(
             key, self.by_site[key], shape if key == name else transform.inverse_shape(shape)
         )
-        if "$$$" not in name or is_raw:
+        if user_param_name(name) == name or is_raw:
             return
         index = self._index
         if not index.places_of(like):

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from pyro_amp._internal import random_state
 from pyro_amp._internal.buffers import BufferLog
 from pyro_amp._internal.gradients import GradientStash
+from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import as_arguments, materialize
-from pyro_amp._internal.reach import find_modules
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, check_dtype
 from pyro_amp.objectives.ordinary import Problem, without_autocast
 from pyro_amp.precision.devices import fast_dtype

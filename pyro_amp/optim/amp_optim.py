@@ -30,6 +30,9 @@ class Peers(NamedTuple):
     elsewhere: frozenset[int] = frozenset()  # The ids of parameters to clip, but not to update.
 
 
+ALONE = Peers()
+
+
 @dataclass
 class _Routine:
     """What was worked out for the last call, and holds while calls look the same."""
@@ -76,20 +79,24 @@ class AmpOptim(PyroOptim):
         self._skips = SkipCounter(max_consecutive_skips)
 
     def _start_afresh(self) -> None:
-        self._registry = Registry()
+        self.registry = Registry()
         self._hooks: OrderedDict[int, Callable[[str, Tensor], object]] = OrderedDict()
         self._routine: _Routine | None = None
         self._scaler_target = ScalerTarget()
-        self._peers = Peers()
+        self._peers = ALONE
 
     @property
     def optim_objs(self) -> dict[Tensor, Any]:
         """Each parameter's own torch optimizer, or scheduler. Changes to one take effect."""
-        return self._registry.steppers
+        return self.registry.steppers
 
     @optim_objs.setter
     def optim_objs(self, steppers: dict[Tensor, Any]) -> None:
-        self._registry.steppers = steppers
+        self.registry.steppers = steppers
+
+    @property
+    def skips(self) -> SkipCounter:
+        return self._skips
 
     @property
     def step_was_skipped(self) -> bool:
@@ -106,8 +113,8 @@ class AmpOptim(PyroOptim):
 
         Parameters that are known already are passed at once. `.remove()` the result to stop.
         """
-        names = self._registry.names
-        for param in sorted([*self.optim_objs, *self._registry.parked], key=names.__getitem__):
+        names = self.registry.names
+        for param in sorted([*self.optim_objs, *self.registry.parked], key=names.__getitem__):
             fn(names[param], param)
         handle = RemovableHandle(self._hooks)
         self._hooks[handle.id] = fn
@@ -135,12 +142,19 @@ class AmpOptim(PyroOptim):
         if all_finite([grad for p in params if (grad := p.grad) is not None]):
             self._apply(routine, params, args, kwargs)
         else:
-            self._skips.reject({self._registry.names[p]: p for p in params}, searching)
+            self._skips.reject({self.registry.names[p]: p for p in params}, searching)
 
-    def _step_checked(self, params: list[Tensor]) -> None:
-        """A call for gradients that are known to be finite."""
-        routine = self._routine_for(params)
-        self._apply(routine, [p for p in routine.params if p.requires_grad], (), {})
+    def apply_gradients(self, params: list[Tensor], are_finite: bool, peers: Peers) -> None:
+        """How `SVI` calls: it may have checked the gradients, and share them with other ranks."""
+        self._peers = peers
+        try:
+            if are_finite and type(self).__call__ is AmpOptim.__call__:
+                routine = self._routine_for(params)
+                self._apply(routine, [p for p in routine.params if p.requires_grad], (), {})
+            else:
+                self(params)
+        finally:
+            self._peers = ALONE
 
     def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
         status = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]
@@ -164,15 +178,15 @@ class AmpOptim(PyroOptim):
         given = list(map(id, listed))
         routine, elsewhere = self._routine, self._peers.elsewhere
         if routine is None or routine.given != given or routine.elsewhere != elsewhere:
-            ordered = self._registry.in_name_order(listed, not isinstance(params, set | frozenset))
-            self._registry.park_the_departed(ordered)
+            ordered = self.registry.in_name_order(listed, not isinstance(params, set | frozenset))
+            self.registry.park_the_departed(ordered)
             routine = self._routine = _Routine(given, ordered, elsewhere)
         return routine
 
     def _prepare(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
         """Meet new parameters, and refuse now what would fail halfway through the update."""
-        names = self._registry.names
-        for param in self._registry.admit(params, self._get_optim, self._limits_for):
+        names = self.registry.names
+        for param in self.registry.admit(params, self._get_optim, self._limits_for):
             for hook in list(self._hooks.values()):
                 hook(names[param], param)
         params = [p for p in params if p.requires_grad]  # A hook may freeze one.
@@ -182,14 +196,14 @@ class AmpOptim(PyroOptim):
                 raise ValueError(f"Cannot update {names[param]!r}: {problem}.")
             if id(param) in routine.elsewhere:
                 optimizer.state.pop(param, None)
-        limits = [self._registry.limits[p] for p in params]
+        limits = [self.registry.limits[p] for p in params]
         routine.status = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
         routine.steppers, routine.plan = steppers, None
         routine.limits = limits if any(limits) else None
         return params
 
     def _get_optim_args(self, param: Any) -> dict[str, Any]:
-        name = self._registry.names.get(param) or "unnamed"
+        name = self.registry.names.get(param) or "unnamed"
         options = arguments.per_parameter(self.pt_optim_args, name, "optim_args")
         if options is not self.pt_optim_args:
             arguments.check_constructor_keys(self.pt_optim_constructor, options)
@@ -201,7 +215,7 @@ class AmpOptim(PyroOptim):
 
     def get_state(self) -> dict[str, dict]:
         """A copy of the state of every parameter by name, in Pyro's format."""
-        return copy.deepcopy(self._registry.get_state())
+        return copy.deepcopy(self.registry.get_state())
 
     def set_state(self, state_dict: dict[str, dict]) -> None:
         """Take state from `get_state`, ours or Pyro's, for known and future parameters."""
@@ -213,17 +227,17 @@ class AmpOptim(PyroOptim):
         if None in state_dict:
             warn("Ignoring optimizer state that Pyro saved without a name; it fits no parameter.")
             state_dict = {name: state for name, state in state_dict.items() if name is not None}
-        self._registry.set_state(state_dict, self._get_optim)
+        self.registry.set_state(state_dict, self._get_optim)
         self._routine = None
 
-    def _replace_state(self, state_dict: dict[str, dict]) -> None:
+    def replace_state(self, state_dict: dict[str, dict]) -> None:
         """Like `set_state`, but parameters that it does not mention start afresh."""
-        self._registry.set_state(state_dict, self._get_optim, forget_rest=True)
+        self.registry.set_state(state_dict, self._get_optim, forget_rest=True)
         self._routine = None
 
     def save(self, filename: StrPath) -> None:
         """Write the state. If that fails or is killed, an earlier file stays whole."""
-        save_atomically(plain(self._registry.get_state()), filename)
+        save_atomically(plain(self.registry.get_state()), filename)
 
     def load(self, filename: StrPath, map_location: Any = None, weights_only: bool = True) -> None:
         """Read state. `weights_only=False` also opens files that run code: trust them first."""
@@ -235,11 +249,11 @@ class AmpOptim(PyroOptim):
 
     def __getstate__(self) -> dict[str, Any]:
         """State travels by name, as in a file. Hooks stay behind, as with torch's optimizers."""
-        live = ("_registry", "_hooks", "_routine", "_scaler_target", "_peers")
+        live = ("registry", "_hooks", "_routine", "_scaler_target", "_peers")
         state = {key: value for key, value in vars(self).items() if key not in live}
         return {**state, "_saved": self.get_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_afresh()
-        self._registry.waiting = vars(self).pop("_saved")
+        self.registry.waiting = vars(self).pop("_saved")

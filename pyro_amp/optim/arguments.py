@@ -5,6 +5,12 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pyro.params.param_store import (
+    module_from_param_with_module_name,
+    normalize_param_name,
+    user_param_name,
+)
+
 
 def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
     known = list(known)
@@ -39,10 +45,9 @@ def per_parameter(source: dict | Callable, name: str, label: str) -> dict[str, A
     if isinstance(source, dict):
         return source
     if len(inspect.signature(source).parameters) == 1:
-        options = source(name.replace("$$$", "."))
+        options = source(normalize_param_name(name))
     else:
-        module, _, rest = name.partition("$$$")
-        options = source(module, rest or name)
+        options = source(module_from_param_with_module_name(name), user_param_name(name))
     if not isinstance(options, dict):
         raise TypeError(f"{label} must return a dict, but gave {options!r} for {name!r}.")
     return options

@@ -46,7 +46,7 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Advance every parameter's schedule. Takes what the torch scheduler's `step` takes."""
-        parked = [entry.stepper for entry in self._registry.parked.values()]
+        parked = [entry.stepper for entry in self.registry.parked.values()]
         for scheduler in [*self.optim_objs.values(), *parked]:
             scheduler.step(*args, **kwargs)
-        self._registry.defer_schedule_step(args, kwargs)
+        self.registry.defer_schedule_step(args, kwargs)

@@ -35,16 +35,14 @@ class SkipCounter:
         exhausted = self.limit is not None and self.in_a_row >= self.limit
         if self._warned and not exhausted:
             return
-        culprits = some_of(
-            [name for name, p in params.items() if p.grad is not None and not all_finite([p.grad])]
-        )
+        names = [k for k, p in params.items() if p.grad is not None and not all_finite([p.grad])]
+        cause = f"non-finite gradients in {some_of(names)}" if names else "an invalid value"
         try:
             if exhausted:
                 raise FloatingPointError(
-                    f"Skipped {self.in_a_row} steps in a row, the last for non-finite gradients "
-                    f"in {culprits}. Parameters and optimizer state are those of the last good "
-                    "step. Check the data for NaN, lower the learning rate, or raise "
-                    "max_consecutive_skips."
+                    f"Skipped {self.in_a_row} steps in a row, the last for {cause}. Parameters "
+                    "and optimizer state are those of the last good step. Check the data for NaN, "
+                    "lower the learning rate, or raise max_consecutive_skips."
                 )
             self._warned = True
             advice = (
@@ -53,7 +51,7 @@ class SkipCounter:
                 else "If it recurs, check the data for NaN or lower the learning rate."
             )
             warn(
-                f"Skipped an update for non-finite gradients in {culprits}. {advice} "
+                f"Skipped an update for {cause}. {advice} "
                 "Further skips are only counted, in `skipped_steps`."
             )
         except Exception:

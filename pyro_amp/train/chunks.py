@@ -1,15 +1,15 @@
 """One full-batch gradient from chunks of a plate."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from pyro_amp._internal._upstream import stored_params
-from pyro_amp._internal.gradients import GradientStash
-from pyro_amp._internal.params import Usage, as_arguments
+from pyro_amp._internal.params import as_arguments
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of
+from pyro_amp.objectives.result import StepResult
 
 _HINT = (
     "Give each chunk's rows to the plate as `subsample=`, with the full size, in the model and in "
@@ -17,83 +17,69 @@ _HINT = (
 )
 
 
-@dataclass
 class ChunkSum:
-    """Chunks so far. Each estimates the whole loss, so they are weighted by their share of rows."""
+    """Each chunk estimates the whole loss, so they are weighted by their share of the rows."""
 
-    plate: str
-    loss: float = 0.0
-    params: dict[str, Tensor] = field(default_factory=dict)
-    counts: Tensor | None = None  # How often each row has been seen.
+    def __init__(self, plate: str) -> None:
+        self.plate = plate
+        self.counts = torch.zeros(0, dtype=torch.int32, device="cpu")  # Of each row's visits.
 
-    def add(self, loss: float, usage: Usage, number: int) -> float:
+    def add_all(
+        self, chunks: Iterable, gradients: Callable[..., StepResult], outer: Sandbox
+    ) -> StepResult:
+        """Add each chunk's weighted gradients to `.grad`, where `outer` can take them back."""
+        loss, params, number = 0.0, dict[str, Tensor](), 0
+        for chunk in chunks:
+            with Sandbox(random=False, buffers=None) as sandbox:
+                sandbox.gradients.hold([*stored_params().values(), *params.values()])
+                result = gradients(as_arguments(chunk), {}, self.plate)
+                params.update(result.params)
+                for holder in (sandbox, outer):
+                    holder.gradients.include(params.values())
+                weight = self._count_rows(result, number)
+                sandbox.gradients.scale(weight)
+                sandbox.keep()
+            loss, number = loss + result.loss * weight, number + 1
+            del chunk  # Or two chunks would be alive while the next is made.
+        return StepResult(loss, params)
+
+    def _count_rows(self, result: StepResult, number: int) -> float:
         """Returns the chunk's weight."""
-        if self.plate not in usage.plates:
+        if self.plate not in result.plates:
             raise ValueError(f"The model has no plate {self.plate!r} with a size. Check the name.")
-        size, rows = usage.plates[self.plate]
-        rows = torch.as_tensor(rows).cpu()
-        if self.counts is None:
-            self.counts = torch.zeros(size, dtype=torch.int32, device="cpu")
+        size, given = result.plates[self.plate]
+        given = torch.as_tensor(given).cpu()
+        if number == 0:
+            self.counts = self.counts.new_zeros(size)
         if size != len(self.counts):
             raise ValueError(
                 f"Plate {self.plate!r} has size {size} in chunk {number}, but had "
                 f"{len(self.counts)}. {_HINT}"
             )
-        if (
-            rows.dtype is torch.bool
-            or rows.is_floating_point()
-            or ((rows < 0) | (rows >= size)).any()
-        ):
+        rows = given.long()
+        is_integer = not (given.dtype is torch.bool or given.is_floating_point())
+        if not is_integer or ((rows < 0) | (rows >= size)).any():
             raise ValueError(f"The rows of chunk {number} must be integers from 0 to {size - 1}.")
-        self.counts.index_add_(0, rows.long(), self.counts.new_ones(len(rows)))
-        if len(repeated := rows[self.counts[rows.long()] > 1].unique()):
+        self.counts.index_add_(0, rows, self.counts.new_ones(len(rows)))
+        if len(repeated := rows[self.counts[rows] > 1].unique()):
             raise ValueError(
                 f"Chunks overlap: chunk {number} repeats rows {some_of(repeated.tolist())} of "
                 f"plate {self.plate!r}. {_HINT}"
             )
-        is_shuffled_whole = len(rows) == size and not rows.long().equal(
-            torch.arange(size, device="cpu")
-        )
-        if is_shuffled_whole and any(size in param.shape for param in usage.params.values()):
+        is_shuffled_whole = len(rows) == size and (rows.diff() < 0).any()
+        if is_shuffled_whole and any(size in param.shape for param in result.params.values()):
             raise ValueError(
                 f"One chunk has all rows of plate {self.plate!r} in another order, and Pyro then "
                 "does not reorder local parameters to match. Sort its rows, or use two chunks."
             )
-        self.params.update(usage.params)
-        self.loss += loss * len(rows) / size
         return len(rows) / size
 
-
-def check_covered(plate: str, counts: Tensor | None) -> None:
-    if counts is None:
-        raise ValueError("There were no chunks. A generator can be used only once.")
-    if len(missing := (counts == 0).nonzero().flatten()):
-        raise ValueError(
-            f"Chunks miss {len(missing)} of the {len(counts)} rows of plate {plate!r}: "
-            f"{some_of(missing.tolist())}. Cover each row once (a DataLoader: drop_last=False)."
-        )
-
-
-def accumulate_chunks(
-    chunks: Iterable,
-    plate: str,
-    run: Callable[[tuple], tuple[float, Usage]],
-    known: Iterable[Tensor],
-) -> ChunkSum:
-    """Add each chunk's weighted gradients to `.grad`. `known` are parameters outside the store."""
-    total, known = ChunkSum(plate), list(known)
-    for number, chunk in enumerate(chunks):
-        stash = GradientStash()
-        stash.hold([*known, *stored_params().values(), *total.params.values()])
-        try:
-            loss, usage = run(as_arguments(chunk))
-            stash.include(usage.params.values())
-            stash.scale(total.add(loss, usage, number))
-            stash.keep()
-        except BaseException:
-            stash.drop()
-            for param in [*total.params.values(), *stored_params().values()]:
-                param.grad = None
-            raise
-        del chunk  # Or two chunks would be alive while the next is made.
-    return total
+    def check_covered(self) -> None:
+        if not len(self.counts):
+            raise ValueError("There were no chunks. A generator can be used only once.")
+        if missing := (self.counts == 0).nonzero().flatten().tolist():
+            raise ValueError(
+                f"Chunks miss {len(missing)} of the {len(self.counts)} rows of plate "
+                f"{self.plate!r}: {some_of(missing)}. Cover each row once (a DataLoader: "
+                "drop_last=False)."
+            )

@@ -150,6 +150,20 @@ class TestFit:
             torch.testing.assert_close((losses, values()), expected, rtol=0, atol=0)
             assert svi.guide.median()["weight"].any()
 
+    def test_calls_the_step_of_a_subclass(self):
+        class Halving(SVI):
+            def step(self, pair):
+                return super().step(*pair) / 2
+
+        svi, args = start("autoguide")
+        expected = [svi.step(*args) / 2 for _ in range(3)]
+        svi, args = start("autoguide")
+        svi = Halving(svi.model, svi.guide, svi.optim, AmpTraceELBO(2, vectorize_particles=True))
+        assert svi.fit(3, (args,), progress=False) == expected
+        with pytest.warns(PyroAmpWarning) as caught:
+            svi.fit(1, ((args[0], args[1] * math.nan),), progress=False)
+        assert "site 'y'" in str(caught[-1].message)
+
     def test_a_callback_stops_it(self):
         svi, args = start("autoguide")
         assert len(svi.fit(9, args, callback=lambda step, loss: step == 3, progress=False)) == 3
@@ -220,4 +234,7 @@ def test_memory_does_not_grow(compile, no_inductor, steps=20_000):
             counts.append((sum(type(o) is torch.Tensor for o in objects), len(objects)))
             del objects
     assert counts[1][0] <= counts[0][0] and counts[1][1] <= counts[0][1] + 100
-    assert svi.optim.skipped_steps == steps // 100 and svi._elbo.compile_status.compiled == compile
+    assert (
+        svi.optim.skipped_steps == steps // 100
+        and svi._engine.state.elbo.compile_status.compiled == compile
+    )

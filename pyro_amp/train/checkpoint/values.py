@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal import random_state
 from pyro_amp._internal.params import site_names
-from pyro_amp._internal.reach import find_modules
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.train.checkpoint.format import decode_constraint, encode_constraint
 
+Modules = Mapping[str, nn.Module]
 
-def module_tensors(roots: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The parameters and persistent buffers of every module that `roots` reach, by path."""
+
+def module_tensors(modules: Modules) -> dict[str, Tensor]:
+    """The parameters and persistent buffers of `modules`, by path."""
     found = {}
-    for path, module in find_modules(roots).items():
+    for path, module in modules.items():
         fields = vars(module)
         for name, tensor in (
             *fields[upstream.PARAMETERS].items(),
@@ -32,12 +33,12 @@ def module_tensors(roots: Mapping[str, Any]) -> dict[str, Tensor]:
     return found
 
 
-def gather(roots: Mapping[str, Any], used: Mapping[str, Tensor]) -> dict[str, Any]:
+def gather(modules: Modules, used: Mapping[str, Tensor]) -> dict[str, Any]:
     """`used` names the parameters of the last step, of which module-local ones are in no store."""
     stored, rules = upstream.stored_params(), upstream.stored_constraints()
     params = {**used, **stored} if pyro.settings.get("module_local_params") else dict(stored)
     names = {id(param): name for name, param in params.items()}
-    tensors = module_tensors(roots)
+    tensors = module_tensors(modules)
     return {
         "params": params,
         "constraints": {name: encode_constraint(rules[name]) for name in stored},
@@ -70,12 +71,11 @@ class Restoration(Messenger):
         self,
         state: dict[str, Any],
         source: Any,
-        roots: Mapping[str, Any],
+        modules: Modules,
         used: Mapping[str, Tensor],
     ) -> None:
         self.mismatch: Mismatch | None = None
         self._can_undo = True
-        self._saved_names = set(state["params"])
         self.source = source
         self._state = state
         self._undo: list[Callable[[], object]] = []
@@ -84,7 +84,7 @@ class Restoration(Messenger):
         self._placed: dict[str, Tensor] = {}  # In the store, but not yet met by the model.
         try:
             stored = upstream.stored_params()
-            self.claim_existing(roots, {n: p for n, p in used.items() if stored.get(n) is p})
+            self.claim_existing(modules, {n: p for n, p in used.items() if stored.get(n) is p})
             self._place_the_rest()
         except BaseException:
             self.undo()
@@ -98,11 +98,19 @@ class Restoration(Messenger):
         while self._undo:
             self._undo.pop()()
 
-    def commit(self) -> None:
-        """Let go of what undoing needs, and of the file's contents."""
+    def commit(self, used: Mapping[str, Tensor]) -> None:
+        """Let go of the file and of what undoing needs, and report what found no match."""
+        absent = sorted(used.keys() - self._state["params"].keys())
         self._undo.clear()
         self._can_undo = False
         self._state = {key: self._state[key] for key in ("constraints", "module_params")}
+        if names := [*self.unclaimed_params, *self.unclaimed_tensors]:
+            warn(
+                f"{self.source} holds values that nothing in this model has claimed: "
+                f"{some_of(names)}. Check their names; a parameter that appears later gets its own."
+            )
+        if absent:
+            warn(f"{self.source} has no value for {some_of(absent)}, which keep their own.")
 
     def _check_shape(self, name: str, saved: Any, needed: Any) -> None:
         if saved != needed:
@@ -140,13 +148,13 @@ class Restoration(Messenger):
             self._copy(name, saved if placed is None else placed.detach(), target)
         self._file(name, target)
 
-    def claim_existing(self, roots: Mapping[str, Any], used: Mapping[str, Tensor]) -> None:
+    def claim_existing(self, modules: Modules, used: Mapping[str, Tensor]) -> None:
         """`used` are parameters that the model is known to use, by name."""
         targets = dict(used)
-        for module in find_modules(roots).values():
+        for module in modules.values():
             if isinstance(module, pyro.nn.PyroModule) and upstream.pyro_name(module):
                 targets.update(site_names(module))
-        live = module_tensors(roots)
+        live = module_tensors(modules)
         paths = self._state["module_params"]
         targets.update({name: live[path] for path, name in paths.items() if path in live})
         for name, target in targets.items():
@@ -189,7 +197,7 @@ class Restoration(Messenger):
         current, rule = upstream.stored_params()[name], upstream.stored_constraints()[name]
         self._placed[name] = current
         if callable(init):
-            with random_state.preserved():
+            with Sandbox(buffers=None):
                 init = init()
         if init is not None:
             transform = transform_to(rule)
@@ -200,16 +208,6 @@ class Restoration(Messenger):
                 current.data = current.data.to(init.device)
                 self._undo.append(lambda: current.data.copy_(transform.inv(init.detach())))
         self._claim(name, current)
-
-    def absent(self, used: Mapping[str, Tensor]) -> list[str]:
-        return sorted(used.keys() - self._saved_names)
-
-    def report_unclaimed(self) -> None:
-        if names := [*self.unclaimed_params, *self.unclaimed_tensors]:
-            warn(
-                f"{self.source} holds values that nothing in this model has claimed: "
-                f"{some_of(names)}. Check their names; a parameter that appears later gets its own."
-            )
 
     def add_unclaimed(self, state: dict[str, Any]) -> None:
         """Saving again must not lose what is still waiting."""

@@ -1,0 +1,111 @@
+"""Finding the modules that a model reaches through closures, globals, attributes and containers."""
+
+import dis
+import functools
+import logging
+import sysconfig
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from pyro.infer import SVI
+from pyro.optim import PyroOptim
+from pyro.params.param_store import ParamStoreDict
+from pyro.poutine import Trace
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from pyro_amp._internal._upstream import BOOKKEEPING
+from pyro_amp._internal.warnings import is_library
+
+_SCALARS = (type(None), int, float, str, bytes)
+_OPAQUE = (*_SCALARS, Tensor, Trace, SVI, PyroOptim, Optimizer, DataLoader, ParamStoreDict)
+_MACHINERY = tuple(f"pyro_amp.{name}" for name in ("distributed", "jit", "objectives", "train"))
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+# Fields that lead on without adding to the path.
+_PLUMBING = {
+    FunctionType: ("__defaults__", "__kwdefaults__"),
+    MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Every module that `roots` can reach, by a path of names. Checkpoints hold these paths."""
+    found: dict[str, nn.Module] = {}
+    seen: dict[int, Any] = {}
+    pending = deque(roots.items())
+    while pending:
+        path, value = pending.popleft()
+        if id(value) in seen:
+            continue
+        tree = value.named_modules(prefix=path) if isinstance(value, nn.Module) else [(path, value)]
+        for path, part in tree:
+            if id(part) in seen:
+                continue
+            seen[id(part)] = part
+            if isinstance(part, nn.Module):
+                while path in found:
+                    path += "'"
+                found[path] = part
+            for name, target in _references(part):
+                if not _is_opaque(target):
+                    pending.append((path if name is None else f"{path}.{name}", target))
+    return found
+
+
+def _is_opaque(value: Any) -> bool:
+    if isinstance(value, ModuleType | logging.Logger):
+        return True
+    if isinstance(value, type):
+        return is_library(value.__module__)
+    return isinstance(value, _OPAQUE) or str(type(value).__module__).startswith(_MACHINERY)
+
+
+def _references(holder: Any) -> Iterator[tuple[Any, Any]]:
+    """What `holder` refers to, each with its name in a path, or None."""
+    if isinstance(holder, FunctionType):
+        yield from _variables(holder)
+    named: list[tuple[Any, Any]] = []
+    if isinstance(holder, dict | list | tuple | deque):
+        named += holder.items() if isinstance(holder, dict) else enumerate(holder)
+    for kind, fields in _PLUMBING.items():
+        if isinstance(holder, kind):
+            named += [(None, getattr(holder, field)) for field in fields]
+    for key, value in list(getattr(holder, "__dict__", {}).items()):
+        if isinstance(key, str) and not key.startswith("__") and key not in BOOKKEEPING:
+            named.append((key, value))
+    yield from ((None if isinstance(value, FunctionType) else key, value) for key, value in named)
+    kinds = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__
+    kinds = tuple(kind for kind in kinds if not is_library(kind.__module__))
+    for kind in kinds:
+        slots = [k for k, v in vars(kind).items() if isinstance(v, MemberDescriptorType)]
+        yield from ((None, getattr(holder, slot, None)) for slot in slots)
+    yield from ((None, kind) for kind in kinds)
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with suppress(ValueError):  # Not assigned yet.
+            yield name, cell.cell_contents
+    if is_library(function.__module__) or code.co_filename.startswith(_INSTALLED):
+        return
+    for name in _global_names(code):
+        value = function.__globals__.get(name)
+        if isinstance(value, ModuleType) and not is_library(value.__name__):
+            yield from (item for item in list(vars(value).items()) if item[0] in code.co_names)
+        else:
+            yield name, value
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names.extend(_global_names(constant))
+    return tuple(dict.fromkeys(names))

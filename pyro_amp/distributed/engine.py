@@ -1,0 +1,242 @@
+"""Steps, saving and loading, taken by all ranks together."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import NormBase
+from pyro_amp._internal.files import StrPath, plain, save_atomically
+from pyro_amp._internal.params import as_arguments
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.distributed import joining, reduction
+from pyro_amp.distributed.layout import GlobalShare, Layout, Probe, refuse_joint_guides
+from pyro_amp.distributed.owners import Owners
+from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.optim.amp_optim import AmpOptim, Peers
+from pyro_amp.train.checkpoint import format as file_format
+from pyro_amp.train.chunks import ChunkSum
+from pyro_amp.train.engine import Engine
+from pyro_amp.train.group import Group
+from pyro_amp.train.state import RunState
+
+
+class DistributedEngine(Engine):
+    def __init__(
+        self, state: RunState, group: Group, plate: str | None = None, local_params: tuple = ()
+    ) -> None:
+        super().__init__(state, group)
+        optim = self.parts.optim
+        if local_params and plate is None:
+            raise ValueError("local_params needs shard_plate: name the plate that they run along.")
+        if plate is not None and not isinstance(optim, AmpOptim) and optim.pt_clip_args:
+            raise ValueError("Pyro's optimizers would clip each shard apart. Use pyro_amp.optim.")
+        self._plate = plate
+        # Shards add up to the whole, while minibatches each estimate it.
+        self._weight = 1.0 if plate is not None else 1 / group.size
+        self._layout = Layout(group, plate, local_params)
+        self._owners = Owners(group, self._layout, always=plate is not None)
+        self._norms: list[nn.Module] = []
+        self._uncut: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
+        self._sharded: Any = None  # The model and guide, if each rank holds only some rows.
+        if plate is not None and group.size > 1:
+            self._sharded = tuple(GlobalShare(plate, group.size)(f) for f in super().functions())
+
+    def functions(self) -> tuple[Callable, Callable]:
+        return self._sharded or super().functions()
+
+    def step(self, args: tuple, kwargs: dict) -> StepResult:
+        self._prepare(args, kwargs)
+        seed, work = self._next_seed(), partial(self.attempt, self.gradients, args, kwargs)
+        for _ in range(8):
+            with self.tentative(self._norms) as sandbox:
+                result, is_known = self._on_all_ranks("step", work, seed, sandbox)
+                if result.outcome is Outcome.SKIPPED:
+                    return self.finish(result)
+                if is_known:
+                    sandbox.keep()
+                    return self._reduce_and_finish(result, self._weight)
+            # These gradients came from values that differ between the ranks.
+            self._agree_on_params(args, kwargs, result.params, seed)
+        raise RuntimeError(
+            "The model makes new parameters every time it runs. Give them fixed names."
+        )
+
+    def step_chunked(self, chunks: Iterable, plate: str) -> StepResult:
+        remaining, total = iter(chunks), ChunkSum(plate)
+        first = self.group.together("step_chunked", lambda: _first_chunk(remaining))
+        self._prepare(first[0], {})
+        # Popped, so that the first chunk is freed like the others.
+        everything = itertools.chain((first.pop() for _ in range(1)), remaining)
+        with self.tentative(self._norms) as sandbox:
+            work = partial(total.add_all, everything, self.gradients, sandbox)
+            result, is_known = self._on_all_ranks("step_chunked", work, self._next_seed(), sandbox)
+            if not is_known:
+                self._layout.is_agreed = False
+                raise RuntimeError(
+                    "New parameters appeared during a chunked step, which cannot be redone from a "
+                    "stream. Nothing has moved: call step_chunked again, with them in the first "
+                    "chunk."
+                )
+            weight = self._coverage_weight(total)
+            sandbox.keep()
+        return self._reduce_and_finish(result, weight)
+
+    def evaluate_loss(self, args: tuple, kwargs: dict) -> float:
+        self._prepare(args, kwargs)
+        with _seeded(self._next_seed()):
+            evaluate = partial(super().evaluate_loss, args, kwargs)
+            _, (loss,) = self.group.tally("evaluate_loss", evaluate, lambda loss: [loss])
+        return loss * self._weight
+
+    def _next_seed(self) -> int | None:
+        """Drawn from the user's generator, so that their seed and checkpoints govern it."""
+        if self.group.size == 1:
+            return None
+        draw = int(torch.randint(2**32, (), device="cpu"))
+        return (draw + self.group.rank * 0x9E3779B1) % 2**32
+
+    def _on_all_ranks(
+        self, action: str, work: Callable[[], StepResult], seed: int | None, sandbox: Sandbox
+    ) -> tuple[StepResult, bool]:
+        """The result with the summed loss, and whether all ranks' parameters are agreed on."""
+        layout = self._layout
+        if frozen := [name for name, param in layout.params.items() if not param.requires_grad]:
+            action += f" with {frozen} frozen"
+
+        def numbers(own: StepResult) -> list[float]:
+            sandbox.gradients.include(own.params.values())
+            troubles = own.outcome is Outcome.SKIPPED, bool(reduction.non_finite_locals(layout))
+            return [own.loss, not layout.knows(own.params), *troubles]
+
+        with _seeded(seed):
+            own, (loss, unknown, skipped, non_finite) = self.group.tally(action, work, numbers)
+        if skipped:
+            return StepResult(math.nan, own.params, Outcome.SKIPPED), not unknown
+        if non_finite and not unknown:
+            reduction.spread_non_finite(self.group, layout)
+        return StepResult(loss, own.params), not unknown
+
+    def _reduce_and_finish(self, result: StepResult, weight: float) -> StepResult:
+        group, layout, used = self.group, self._layout, result.params
+        if group.size > 1:
+            used = reduction.reduce_gradients(
+                group, layout, used, weight, self._norms, self.has_momentum
+            )
+        peers = Peers(partial(reduction.whole_norms, group, layout), self._owners.elsewhere)
+        try:
+            return self.finish(StepResult(result.loss * weight, used), peers)
+        finally:
+            self._owners.share_values(used)
+
+    def _coverage_weight(self, total: ChunkSum) -> float:
+        if self._plate is not None:
+            self.group.together("step_chunked", total.check_covered)
+            return 1.0
+        self.group.together(f"step_chunked over {len(total.counts)} rows")
+        counts = total.counts = self.group.sum(total.counts)
+        total.check_covered()
+        if counts.min() != counts.max():
+            raise ValueError(
+                f"The ranks' chunks overlap on some rows of plate {total.plate!r} only. Divide the "
+                "rows among the ranks without padding, or give every rank all of them."
+            )
+        return 1 / int(counts[0])
+
+    def _prepare(self, args: tuple, kwargs: dict) -> None:
+        if not self._layout.is_agreed:
+            with Sandbox(buffers=None):
+                self._agree_on_params(args, kwargs, {}, self._next_seed())
+        if self._uncut is not None:
+            uncut, self._uncut = self._uncut, None
+            with Sandbox(buffers=None):  # Random state was set on loading, and may have moved on.
+                self._load_own_part(*uncut)
+
+    def _agree_on_params(
+        self, args: tuple, kwargs: dict, used: dict[str, Tensor], seed: int | None
+    ) -> None:
+        def look() -> Probe:
+            self.settle(args, kwargs)
+            with _seeded(seed), Probe(self._plate) as probe:
+                self.dry_run(args, kwargs)
+            self._layout.check_plate(probe)
+            modules = self.state.modules().values()
+            if self._sharded:
+                refuse_joint_guides(modules, str(self._plate))
+            self._norms = [module for module in modules if isinstance(module, NormBase)]
+            return probe
+
+        self._layout.extend(self.group.together("meeting new parameters", look), used)
+        self._owners.assign(self.parts.optim)
+        shapes = [tuple(buffer.shape) for norm in self._norms for buffer in norm.buffers()]
+        self.group.together(f"normalising with statistics of shapes {shapes}")
+
+    def save(self, path: StrPath, fit: dict[str, Any] | None = None) -> None:
+        def own_state() -> dict[str, Any]:
+            state = {**self.state.state_dict(), "fit": plain(fit)}
+            if self._sharded and state["params"] and not (self._layout.is_agreed or self._uncut):
+                raise RuntimeError(
+                    "It is not yet known which parameters are sharded, so they cannot be joined. "
+                    "Call step or evaluate_loss before save."
+                )
+            return state
+
+        state = self.group.together("save", own_state)
+        parts = self.group.collect(joining.own_part(state, self._layout, self._owners.own_names()))
+
+        def write() -> None:
+            if parts is not None:
+                whole = self._uncut[0] if self._uncut else joining.join(state, parts, self._layout)
+                save_atomically(whole, path)
+
+        self.group.together("save", write)
+
+    def load(self, path: StrPath) -> dict[str, Any] | None:
+        saved = self.group.together("load", lambda: file_format.read(path))
+        self.group.together(f"loading a file saved at step {saved['steps']}")
+        own = joining.for_rank(saved, self.group)
+        if self._sharded and not self._layout.is_agreed:
+            self._uncut = saved, path
+            self.state.steps_taken = saved["steps"]
+            random_state.set_state(own["random"])
+        else:
+            self._load_own_part(saved, path)
+        return own.get("fit")
+
+    def _load_own_part(self, saved: dict[str, Any], source: StrPath) -> None:
+        """Load on every rank or on none."""
+        state, earlier = self.state, self.state.undo_load
+
+        def load() -> None:
+            own = joining.for_rank(saved, self.group)
+            if self._sharded:
+                own = joining.cut(own, source, self._layout, self.group.rank)
+            state.load_state_dict(own, source)
+
+        try:
+            self.group.together("load", load)
+        except BaseException:
+            if state.undo_load is not None and state.undo_load is not earlier:
+                state.undo_load()
+            raise
+
+
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """A rank's own noise, which leaves the generators that all ranks share as they were."""
+    with Sandbox(random=seed is not None, buffers=None):
+        if seed is not None:
+            random_state.seed(seed)
+        yield
+
+
+def _first_chunk(chunks: Iterator) -> list[tuple]:
+    for chunk in chunks:
+        return [as_arguments(chunk)]
+    raise ValueError("There were no chunks. Every rank needs at least one.")

@@ -1,0 +1,191 @@
+"""The machinery behind `SVI`, `DistributedSVI` and `SVIModule`: steps, saving and loading."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.util import torch_item
+from torch import Tensor, nn
+
+from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import stored_params
+from pyro_amp._internal.files import StrPath, plain, save_atomically
+from pyro_amp._internal.finite import all_finite
+from pyro_amp._internal.params import ParamCollector, run_pair
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp._internal.warnings import warn
+from pyro_amp.objectives.elbo import AmpELBO
+from pyro_amp.objectives.faults import first_fault
+from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
+from pyro_amp.optim.state import optimizer_of
+from pyro_amp.train.checkpoint import format as file_format
+from pyro_amp.train.chunks import ChunkSum
+from pyro_amp.train.group import Group
+from pyro_amp.train.state import RunState
+
+_NOTHING = nullcontext()
+
+
+class Engine:
+    def __init__(self, state: RunState, group: Group | None = None) -> None:
+        self.state, self.parts, self.group = state, state.parts, group or Group()
+        is_ours = getattr(type(state.elbo), "loss_and_grads", None) is AmpELBO.loss_and_grads
+        self._our_loss_and_grads = self.parts.loss_and_grads if is_ours else None
+        self._is_fitting = False
+        self._last_attempt: tuple[tuple, dict, dict] | None = None  # Its arguments and noise.
+        self._faults_named: set[str] = set()
+
+    def step(self, args: tuple, kwargs: dict) -> StepResult:
+        """Gradients, then the update unless the objective has made it already."""
+        return self.finish(self.attempt(self.gradients, args, kwargs))
+
+    def take_steps(self, most: int, step: Callable, args: tuple, kwargs: dict) -> list[float]:
+        """Take from one to `most` steps for `fit`, and return their losses.
+
+        `step` is the public method, which a subclass of `SVI` may have wrapped around ours.
+        """
+        self._is_fitting = True
+        try:
+            loss = step(*args, **kwargs)
+            if self.state.skips.last_was_skipped or not math.isfinite(loss):
+                self._name_fault()
+            return [loss]
+        except FloatingPointError as error:
+            if fault := self._find_fault():
+                error.add_note(f"In the last step, {fault}.")
+            raise
+        finally:
+            self._is_fitting, self._last_attempt = False, None
+
+    def attempt(self, work: Callable[..., StepResult], args: tuple, kwargs: dict) -> StepResult:
+        """In `fit`, a NaN that validation meets is skipped, like one that reaches a gradient."""
+        if not self._is_fitting:
+            return work(args, kwargs)
+        self.settle(args, kwargs)
+        self._last_attempt = args, kwargs, random_state.torch_state()
+        try:
+            return work(args, kwargs)
+        except (ValueError, RuntimeError):
+            params = self.state.params or dict(stored_params())
+            if not params or self._find_fault() is None:
+                raise
+        return StepResult(math.nan, params, Outcome.SKIPPED)
+
+    def gradients(self, args: tuple, kwargs: dict, plate: str | None = None) -> StepResult:
+        """Add to `.grad`. The result has the rows of `plate`, if one is named."""
+        self.settle(args, kwargs)
+        model, guide = self.functions()
+        with self.state.restoration or _NOTHING:
+            if self.parts.loss_and_grads is self._our_loss_and_grads:
+                return self.state.elbo.gradient_step(model, guide, args, kwargs, plate)
+            with ParamCollector() as seen:
+                loss = self.parts.loss_and_grads(model, guide, *args, **kwargs)
+        return StepResult(_number(loss), seen.params, Outcome.UNCHECKED, seen.plates)
+
+    def finish(self, result: StepResult, peers: Peers = ALONE) -> StepResult:
+        """Take a step from where `result` left it to its end: updated or skipped, and counted."""
+        state, outcome = self.state, result.outcome
+        params = state.params = result.params
+        if outcome is Outcome.UPDATED:
+            state.skips.accept()
+        else:
+            try:
+                self._update(params, outcome, peers)
+            finally:
+                for param in params.values():
+                    param.grad = None
+            outcome = Outcome.SKIPPED if state.skips.last_was_skipped else Outcome.UPDATED
+            result = StepResult(result.loss, params, outcome)
+        state.steps_taken += 1
+        return result
+
+    def _update(self, params: dict[str, Tensor], outcome: Outcome, peers: Peers) -> None:
+        optim, listed = self.parts.optim, list(params.values())
+        if outcome is Outcome.SKIPPED:
+            return self.state.skips.reject(params)
+        # Pyro's SVI leaves zeros behind, so a parameter unused this time coasts on its momentum.
+        for param in listed:
+            if param.grad is None and param.requires_grad and self.has_momentum(param):
+                param.grad = torch.zeros_like(param)
+        if isinstance(optim, AmpOptim):
+            optim.apply_gradients(listed, outcome is Outcome.FINITE, peers)
+        elif all_finite([param.grad for param in listed if param.grad is not None]):
+            optim(listed)
+            self.state.skips.accept()
+        else:
+            self.state.skips.reject(params)
+
+    def has_momentum(self, param: Tensor) -> bool:
+        optimizer = optimizer_of(self.parts.optim.optim_objs.get(param))
+        takes_dense = not isinstance(optimizer, torch.optim.SparseAdam)
+        return optimizer is not None and takes_dense and bool(optimizer.state.get(param))
+
+    def step_chunked(self, chunks: Iterable, plate: str) -> StepResult:
+        total = ChunkSum(plate)
+        with self.tentative(self.state.modules().values()) as sandbox:
+            result = total.add_all(chunks, self.gradients, sandbox)
+            total.check_covered()
+            sandbox.keep()
+        return self.finish(result)
+
+    @contextmanager
+    def tentative(self, modules: Iterable[nn.Module]) -> Iterator[Sandbox]:
+        """Gradients and the running statistics of `modules` stand only after `keep`."""
+        with Sandbox(random=False, buffers=None, modules=modules) as sandbox:
+            sandbox.gradients.hold([*self.state.params.values(), *stored_params().values()])
+            try:
+                yield sandbox
+            finally:
+                sandbox.gradients.include(stored_params().values())
+
+    def evaluate_loss(self, args: tuple, kwargs: dict) -> float:
+        self.settle(args, kwargs)
+        with self.state.restoration or _NOTHING, torch.no_grad():
+            return _number(self.parts.loss(*self.functions(), *args, **kwargs))
+
+    def functions(self) -> tuple[Callable, Callable]:
+        """The model and guide as the loss should see them."""
+        return self.parts.model, self.parts.guide
+
+    def settle(self, args: tuple, kwargs: dict) -> None:
+        """Do what had to wait for the model's arguments."""
+        if not self.state.params or self.state.undo_load is not None:
+            self.state.settle(args, kwargs, self.dry_run)
+
+    def dry_run(self, args: tuple, kwargs: dict) -> None:
+        """Run the loss once so that lazy state appears, drawing and updating nothing."""
+        with Sandbox(), pyro.validation_enabled(False):
+            # The ELBO would guess this out of our handlers' sight, creating parameters there.
+            if getattr(self.state.elbo, "max_plate_nesting", 0) == math.inf:
+                run_pair(*self.functions(), args, kwargs)
+            self.parts.loss(*self.functions(), *args, **kwargs)
+
+    def _find_fault(self) -> str | None:
+        if self._last_attempt is None:
+            return None
+        args, kwargs, noise = self._last_attempt
+        return first_fault(lambda: self.parts.loss(*self.functions(), *args, **kwargs), noise)
+
+    def _name_fault(self) -> None:
+        if (fault := self._find_fault()) is not None and fault not in self._faults_named:
+            self._faults_named.add(fault)
+            warn(f"Step {self.state.steps_taken} was not finite: {fault}.")
+
+    def save(self, path: StrPath, fit: dict[str, Any] | None = None) -> None:
+        """`fit` is what the training loop adds to the file."""
+        save_atomically({**self.state.state_dict(), "fit": plain(fit)}, path)
+
+    def load(self, path: StrPath) -> dict[str, Any] | None:
+        """Returns what the training loop had added."""
+        saved = file_format.read(path)
+        self.state.load_state_dict(saved, path)
+        return saved.get("fit")
+
+
+def _number(loss: Any) -> Any:
+    """Some of Pyro's losses are pairs."""
+    return tuple(map(torch_item, loss)) if isinstance(loss, tuple) else torch_item(loss)
