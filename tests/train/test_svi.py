@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+import tracemalloc
 
 import pyro
 import pyro.distributions as dist
@@ -215,26 +216,51 @@ class TestFit:
             svi.fit(2, (x, y), checkpoint="no/such/folder/run")
 
 
-@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.slow
-def test_memory_does_not_grow(compile, no_inductor, steps=20_000):
-    def model(y):
-        pyro.sample("y", dist.Normal(pyro.param("p", lambda: torch.zeros(())), 1.0), obs=y)
-
-    pyro.enable_validation(False)
-    svi, counts = SVI(model, no_guide, Adam({}), AmpTraceELBO(compile=compile)), []
-    for step in range(1, steps + 1):
-        if step % 500 == 0:
-            pyro.clear_param_store()
-        svi.step(torch.tensor(math.nan if step % 100 == 50 else 1.0))
-        if step in (steps // 4, steps):
+def bytes_left_by(work):
+    """What Python and what torch allocated during a call of `work`, and did not free."""
+    tracemalloc.start()
+    try:
+        sizes = []
+        for _ in range(2):  # The first replaces what was allocated before tracing began.
+            work()
             gc.collect()
-            objects = gc.get_objects()
-            counts.append((sum(type(o) is torch.Tensor for o in objects), len(objects)))
-            del objects
-    assert counts[1][0] <= counts[0][0] and counts[1][1] <= counts[0][1] + 100
-    assert (
-        svi.optim.skipped_steps == steps // 100
-        and svi._engine.state.elbo.compile_status.compiled == compile
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        work()
+        gc.collect()
+    events = profiler.kineto_results.events()
+    return sizes[1] - sizes[0], sum(
+        event.nbytes() for event in events if event.name() == "[memory]"
     )
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ordinary",
+        "compiled",
+        pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.exhaustive]),
+    ],
+)
+def test_memory_does_not_grow(kind, request):
+    def model(y):
+        loc = pyro.param("p", lambda: torch.zeros(1000))
+        pyro.sample("y", dist.Normal(loc, 1.0).to_event(1), obs=y.expand(1000))
+
+    def work():
+        for step in range(300):
+            if step % 150 == 0:
+                pyro.clear_param_store()
+            svi.step(torch.tensor(math.nan if step % 50 == 25 else 1.0))
+
+    if kind == "compiled":
+        request.getfixturevalue("no_inductor")
+    pyro.enable_validation(False)
+    svi = SVI(model, no_guide, Adam({}), elbo := AmpTraceELBO(compile=kind != "ordinary"))
+    svi.step(torch.ones(()))
+    in_python, in_torch = bytes_left_by(work)
+    assert in_python < 300 * 100 and in_torch < 8 * 4000  # Those of the latest parameter.
+    assert svi.optim.skipped_steps == 18 and elbo.compile_status.compiled == (kind != "ordinary")
