@@ -1,9 +1,9 @@
 """The machinery behind `SVI`, `DistributedSVI` and `SVIModule`: steps, saving and loading."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -28,6 +28,18 @@ from pyro_amp.train.group import Group
 from pyro_amp.train.state import RunState
 
 _NOTHING = nullcontext()
+Screen = Callable[[float], bool]
+
+
+class Block(NamedTuple):
+    """Steps on the same arguments, between which nothing needs Python."""
+
+    most: int
+    step: Callable[..., float]  # The public method, which a subclass may have wrapped.
+    args: tuple
+    kwargs: Mapping[str, Any]
+    schedules: Mapping[str, list] = {}  # More keywords, with at least `most` values of each.
+    screen: Screen | None = None  # Is shown the loss before the update, and may forbid it.
 
 
 class Engine:
@@ -36,6 +48,7 @@ class Engine:
         is_ours = getattr(type(state.elbo), "loss_and_grads", None) is AmpELBO.loss_and_grads
         self._our_loss_and_grads = self.parts.loss_and_grads if is_ours else None
         self._is_fitting = False
+        self._screen: Screen | None = None
         self._last_attempt: tuple[tuple, dict, dict] | None = None  # Its arguments and noise.
         self._faults_named: set[str] = set()
 
@@ -43,14 +56,12 @@ class Engine:
         """Gradients, then the update unless the objective has made it already."""
         return self.finish(self.attempt(self.gradients, args, kwargs))
 
-    def take_steps(self, most: int, step: Callable, args: tuple, kwargs: dict) -> list[float]:
-        """Take from one to `most` steps for `fit`, and return their losses.
-
-        `step` is the public method, which a subclass of `SVI` may have wrapped around ours.
-        """
-        self._is_fitting = True
+    def take_steps(self, block: Block) -> list[float]:
+        """Take from one to `block.most` steps for `fit`, and return their losses."""
+        self._is_fitting, self._screen = True, block.screen
         try:
-            loss = step(*args, **kwargs)
+            scheduled = {name: values[0] for name, values in block.schedules.items()}
+            loss = block.step(*block.args, **block.kwargs, **scheduled)
             if self.state.skips.last_was_skipped or not math.isfinite(loss):
                 self._name_fault()
             return [loss]
@@ -59,7 +70,7 @@ class Engine:
                 error.add_note(f"In the last step, {fault}.")
             raise
         finally:
-            self._is_fitting, self._last_attempt = False, None
+            self._is_fitting, self._screen, self._last_attempt = False, None, None
 
     def attempt(self, work: Callable[..., StepResult], args: tuple, kwargs: dict) -> StepResult:
         """In `fit`, a NaN that validation meets is skipped, like one that reaches a gradient."""
@@ -94,6 +105,8 @@ class Engine:
             state.skips.accept()
         else:
             try:
+                if self._screen is not None and not self._screen(result.loss):
+                    outcome = Outcome.SKIPPED
                 self._update(params, outcome, peers)
             finally:
                 for param in params.values():

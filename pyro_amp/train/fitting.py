@@ -18,7 +18,7 @@ from pyro_amp._internal.files import StrPath
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.train.batches import Batches
-from pyro_amp.train.engine import Engine
+from pyro_amp.train.engine import Block, Engine
 
 _SECONDS_PER_BLOCK = 0.1  # So that the bar and Ctrl-C stay lively.
 
@@ -106,7 +106,9 @@ class Fit:
 
     def _take_block(self) -> list[float]:
         most, start = min(self._steps_until_due(), self._lively_block), time.perf_counter()
-        losses = self.engine.take_steps(most, self.step, self._next_arguments(), self._kwargs)
+        losses = self.engine.take_steps(
+            Block(most, self.step, self._next_arguments(), self._kwargs)
+        )
         pace = len(losses) / max(time.perf_counter() - start, 1e-6)
         self._lively_block = max(1, int(pace * _SECONDS_PER_BLOCK))
         return losses
