@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from pyro_amp.jit.scratch import Scratch
+from pyro_amp.jit.backends.inductor.scratch import Scratch
 from pyro_amp.precision.devices import fast_dtype
 
 Step = Callable[[], object]

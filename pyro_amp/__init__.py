@@ -4,7 +4,7 @@ from pyro_amp import distributed, optim
 from pyro_amp._internal.params import materialize
 from pyro_amp._internal.warnings import PyroAmpWarning
 from pyro_amp.functional import functional_call, override_params
-from pyro_amp.jit.refusal import CompileError
+from pyro_amp.jit import CompileError
 from pyro_amp.objectives.audit import audit
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 from pyro_amp.optim import AmpOptim

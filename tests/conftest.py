@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyro_amp.jit.backends.replay import REPLAY
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -60,4 +62,11 @@ def local_params():
 @pytest.fixture
 def no_inductor(monkeypatch):
     """Runs captured graphs as they are, for tests of capture and guards."""
-    monkeypatch.setattr("pyro_amp.jit.backend.compile_main", lambda built: built.main.forward)
+    monkeypatch.setattr("pyro_amp.jit.program.BACKEND", REPLAY)
+
+
+@pytest.fixture(params=["replay", pytest.param("inductor", marks=pytest.mark.inductor)])
+def backend(request):
+    """Runs the test on each back end."""
+    if request.param == "replay":
+        request.getfixturevalue("no_inductor")

@@ -1,6 +1,7 @@
 """Every private torch and Pyro name in use, with the reason. Each has a contract test."""
 
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -17,11 +18,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 # Pyro's own estimator terms: calling them keeps our gradients equal to Pyro's.
 compute_log_r = _compute_log_r
 compute_dice_elbo = _compute_dice_elbo
+
+
+def particle_traces(elbo: Any, model: Callable, guide: Callable, args: tuple, kwargs: dict) -> Any:
+    """What an ELBO's subclasses override to make each particle's pair of traces."""
+    return elbo._get_traces(model, guide, args, kwargs)
+
+
+def particle_terms(elbo: Any, model_trace: Any, guide_trace: Any) -> tuple[Any, Any]:
+    """And what they override to score one."""
+    return elbo._differentiable_loss_particle(model_trace, guide_trace)
+
 
 # The handlers now active: a compiled step cannot obey those it was not captured under.
 HANDLER_STACK: list[Any] = _PYRO_STACK
@@ -49,9 +61,22 @@ TRANSFORM_METHODS = ("_call", "_inverse")
 ConvBase = _ConvNd
 NormBase = _NormBase
 
-# Recording operators, backward ones included, has no public interface.
-DispatchMode = TorchDispatchMode
-without_dispatch_modes = _disable_current_modes
+# The operators that take a list of indices, without a last underscore.
+INDEXING_BY_LIST = ("index", "index_put", "_index_put_impl")
+
+
+class DispatchMode(TorchDispatchMode):
+    """Recording operators, backward ones included, has no public interface."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes seconds.
+
+
+# What `.item()` and a failed Cholesky reach a dispatch mode as.
+read_scalar = torch.ops.aten._local_scalar_dense.default
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default
+dispatch_modes = _get_current_dispatch_mode_stack
 without_function_modes = torch._C.DisableTorchFunction
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
@@ -93,6 +118,22 @@ def inductor_has_option(name: str) -> bool:
 def schema(operator: Any) -> Any:
     """An operator's signature, which says what it writes to."""
     return operator._schema
+
+
+@cache
+def _written_names(operator: Any) -> tuple[list[str], list[str]]:
+    declared = schema(operator).arguments
+    written = [a.name for a in declared if a.alias_info is not None and a.alias_info.is_write]
+    return [a.name for a in declared], written
+
+
+def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that this call changes in place."""
+    names, written = _written_names(operator)
+    given = {**dict(zip(names, args)), **kwargs}
+    if given.get("training") and "backward" not in str(operator):  # Batch norm does not declare it.
+        written = [*written, "running_mean", "running_var"]
+    return [given.get(name) for name in written]
 
 
 def cpu_has_bfloat16() -> bool:

@@ -56,13 +56,14 @@ class GradientStash:
         for leaf in leaves:
             self._held.setdefault(leaf, None)
 
-    def new_gradients(self) -> list[Tensor]:
-        return [leaf.grad for leaf in self._held if leaf.grad is not None]
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """Each leaf that has a new gradient, with it."""
+        return [(leaf, leaf.grad) for leaf in self._held if leaf.grad is not None]
 
     @torch.no_grad()
     def scale(self, factor: float) -> None:
         if factor != 1:
-            for grad in self.new_gradients():
+            for _, grad in self.gradients():
                 grad.mul_(factor)
 
     def keep(self) -> None:

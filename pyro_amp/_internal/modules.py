@@ -52,12 +52,12 @@ def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
                     path += "'"
                 found[path] = part
             for name, target in _references(part):
-                if not _is_opaque(target):
+                if not is_opaque(target):
                     pending.append((path if name is None else f"{path}.{name}", target))
     return found
 
 
-def _is_opaque(value: Any) -> bool:
+def is_opaque(value: Any) -> bool:
     if isinstance(value, ModuleType | logging.Logger):
         return True
     if isinstance(value, type):
@@ -94,7 +94,7 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield name, cell.cell_contents
     if is_library(function.__module__) or code.co_filename.startswith(_INSTALLED):
         return
-    for name in _global_names(code):
+    for name in global_names(code):
         value = function.__globals__.get(name)
         if isinstance(value, ModuleType) and not is_library(value.__name__):
             yield from (item for item in list(vars(value).items()) if item[0] in code.co_names)
@@ -103,9 +103,9 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> tuple[str, ...]:
+def global_names(code: CodeType) -> tuple[str, ...]:
     names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            names.extend(_global_names(constant))
+            names.extend(global_names(constant))
     return tuple(dict.fromkeys(names))

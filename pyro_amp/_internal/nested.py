@@ -4,6 +4,7 @@ torch's general tree functions take many times as long.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -19,9 +20,12 @@ def find(kind: type, items: Iterable) -> list:
     return found
 
 
-def map_tensors(function: Callable[[Tensor], Any], item: Any) -> Any:
-    if isinstance(item, Tensor):
+def map_leaves(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, kind):
         return function(item)
     if type(item) in (list, tuple):
-        return type(item)([map_tensors(function, part) for part in item])
+        return type(item)([map_leaves(kind, function, part) for part in item])
     return item
+
+
+map_tensors = partial(map_leaves, Tensor)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyro
 from pyro import poutine
@@ -25,21 +25,12 @@ def leaf_of(value: Tensor) -> Tensor:
     return value if link is None else link()
 
 
-class Usage(NamedTuple):
-    """The unconstrained parameters of a step, and each plate's full size and rows, by name."""
-
-    params: dict[str, Tensor]
-    plates: dict[str, tuple[int, Tensor]]
-    is_finite: bool = False  # Whether their gradients have been checked already.
-
-
 class ParamCollector(Messenger):
-    """Gathers the `Usage` of what runs inside it."""
+    """Gathers the unconstrained parameters used inside it, and each plate's full size and rows."""
 
     def __init__(self) -> None:
         self.params: dict[str, Tensor] = {}
         self.plates: dict[str, tuple[int, Tensor]] = {}
-        self.usage = Usage(self.params, self.plates)
 
     def _process_message(self, msg: Any) -> None:
         pass

@@ -1,8 +1,6 @@
 """The state of every global random generator that a model may draw from."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,13 +62,3 @@ def seed(value: int) -> None:
         getattr(torch, kind).manual_seed(value)
     random.seed(value)
     np.random.seed(value % 2**32)
-
-
-@contextmanager
-def preserved() -> Iterator[RandomState]:
-    """Whatever is drawn inside, later code draws as if it had not been."""
-    state = get_state()
-    try:
-        yield state
-    finally:
-        set_state(state)

@@ -48,6 +48,9 @@ class Sandbox:
             if id(tensor) not in self._copies and tensor.layout is torch.strided:
                 self._copies[id(tensor)] = tensor, tensor.detach().clone()
 
+    def saved(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._copies.values()]
+
     def has_saved(self, tensor: Tensor) -> bool:
         return id(tensor) in self._copies
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import constraints, transform_to
 
 from pyro_amp._internal._upstream import HANDLER_STACK, STORE_DICTS, store_param, stored_constraints
+from pyro_amp._internal.params import ParamCollector
 
 # Given a name, its initial value if any, and its constraint: the value to use, or None.
 Layer = Callable[[str, Any, Any], Tensor | None]
@@ -29,7 +30,9 @@ _layers = _Layers()
 def is_training() -> bool:
     """Whether an SVI step is collecting parameters to update."""
     return any(
-        handler.param_only if isinstance(handler, TraceMessenger) else hasattr(handler, "usage")
+        handler.param_only
+        if isinstance(handler, TraceMessenger)
+        else isinstance(handler, ParamCollector)
         for handler in HANDLER_STACK
     )
 

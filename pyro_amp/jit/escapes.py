@@ -1,12 +1,11 @@
 """Calls that read a tensor's values without passing through the recorder."""
 
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pyro.infer.util import Dice
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal._upstream import tree_leaves
@@ -40,16 +39,17 @@ class Escapes(TorchFunctionMode):
             classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
             if isinstance(classes, int) and classes > 0 and args:
                 return self._one_hot(args[0], classes)
-        if func in (Tensor.all, Tensor.masked_select) and _called_by_dice():
-            # Dice drops terms of probability zero before a dot product. Zeroing them is the same.
-            return False if func is Tensor.all else args[0].where(args[1], 0.0).reshape(-1)
+        if func is Tensor.backward and not kwargs.get("inputs"):
+            return self._backward(args[0], **kwargs)
         return func(*args, **kwargs)
 
     def _one_hot(self, index: Tensor, classes: int) -> Tensor:
-        in_range = (index >= 0) & (index < classes)
-        self._recorder.tape.assumptions.append((self._recorder.value(in_range), True))
+        self._recorder.check((index >= 0) & (index < classes), True)
         return (index.unsqueeze(-1) == torch.arange(classes, device=index.device)).long()
 
-
-def _called_by_dice() -> bool:
-    return sys._getframe(2).f_code is Dice.compute_expectation.__code__
+    def _backward(self, output: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
+        """Given an edge and not a tensor, torch leaves this mode on for custom backward code."""
+        seed = torch.ones_like(output) if gradient is None else gradient
+        edge = get_gradient_edge(output)
+        with self:
+            torch.autograd.backward([edge], [seed], **options)

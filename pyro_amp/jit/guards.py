@@ -9,33 +9,20 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp.jit import arguments
-from pyro_amp.jit.recording import LOSS_SCALE, Recording, Variables
-from pyro_amp.jit.snapshot import VALUES, Snapshot, address, same_value
-from pyro_amp.objectives.ordinary import Problem
-from pyro_amp.precision.keep import regions
+from pyro_amp.jit import structure
+from pyro_amp.jit.recording import Host, Recording
+from pyro_amp.jit.snapshot import VALUES, address, as_input, is_number, same_value
 
-# (model, guide, args, kwargs, ordinary step) -> the graph's inputs, or None if it is out of date.
-Binder = Callable[..., list[Tensor] | None]
-
-
-def _settings() -> tuple:
-    return (
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-        pyro.distributions.is_validation_enabled(),
-        regions.depth > 0,
-    )
+# From a call's arguments to the graph's inputs, or to None if the graph is out of date.
+Guard = Callable[[tuple], list[Tensor] | None]
 
 
 class _Writer:
-    def __init__(self, variables: Variables) -> None:
-        self._variables = variables
+    def __init__(self) -> None:
         self._lines: list[str] = []
         self._namespace: dict[str, Any] = {}
         self._constants: dict[int, str] = {}
@@ -71,12 +58,8 @@ class _Writer:
 
     def number(self, expression: str, value: Any, source: Hashable) -> None:
         name = self._fetch(expression)
-        self.require(f"{self.constant(arguments.is_number)}({name})")
-        if not arguments.is_float(value):
-            self.require(f"not {self.constant(arguments.is_float)}({name})")
-        dtype, device = map(self.constant, self._variables.kind(value))
-        full = self.constant(torch.full)
-        self.inputs[source] = f"{full}((), {name}, dtype={dtype}, device={device})"
+        self.same(f"type({name})", type(value))
+        self.inputs[source] = f"{self.constant(as_input)}({name})"
 
     def tensor(self, expression: str, value: Tensor, source: Hashable) -> None:
         """Any tensor of the same kind will do, except where the gradient must find this one."""
@@ -86,11 +69,8 @@ class _Writer:
         name = self.inputs[source] = self._fetch(expression)
         if value.requires_grad:
             self.same(name, value)
-            for kind in upstream.GRADIENT_HOOKS:
-                if hooks := getattr(value, kind):
-                    self.equal(f"list({name}.{kind})", list(hooks))
-                else:
-                    self.require(f"not {name}.{kind}")
+            for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
+                self.equal(f"list({name}.{kind} or ())", list(hooks or ()))
         else:
             self.require(f"type({name}) is {self.constant(type(value))}")
         if torch.nn.parameter.is_lazy(value):
@@ -107,18 +87,18 @@ class _Writer:
         if value.layout is torch.strided:
             self.equal(f"{name}.stride()", value.stride())
 
-    def finish(self, results: list[str]) -> Binder:
+    def finish(self, results: list[str]) -> Guard:
         body = "\n        ".join([*self._lines, f"return [{', '.join(results)}]"])
         errors = "LookupError, AttributeError, TypeError, ValueError, RuntimeError"
         source = (
-            "def bind(model, guide, args, kwargs, ordinary):\n"
+            "def guard(args):\n"
             f"    try:\n        {body}\n    except ({errors}):\n        return None\n"
         )
         exec(compile(source, "<pyro_amp guards>", "exec"), self._namespace)
-        return self._namespace.pop("bind")
+        return self._namespace.pop("guard")
 
 
-def _guard_arguments(writer: _Writer, problem: Problem, variables: Variables) -> None:
+def _guard_arguments(writer: _Writer, args: tuple, recording: Recording) -> None:
     def branch(path: str, value: Any) -> None:
         writer.same(f"type({path})", type(value))
         if isinstance(value, dict):
@@ -126,10 +106,10 @@ def _guard_arguments(writer: _Writer, problem: Problem, variables: Variables) ->
         elif isinstance(value, list | tuple):
             writer.equal(f"len({path})", len(value))
 
-    for path, value in arguments.leaves(problem.args, problem.kwargs, branch).items():
+    for path, value in structure.leaves("args", args, branch).items():
         if isinstance(value, Tensor):
             writer.tensor(path, value, id(value) if value.requires_grad else path)
-        elif path in variables.arguments:
+        elif path in recording.variables and is_number(value):
             writer.number(path, value, path)
         elif isinstance(value, np.ndarray):
             writer.array(path, value)
@@ -137,13 +117,13 @@ def _guard_arguments(writer: _Writer, problem: Problem, variables: Variables) ->
             writer.same(path, value)
 
 
-def _guard_state(writer: _Writer, snapshot: Snapshot, variables: Variables) -> None:
-    varying = set(map(address, variables.links))
+def _guard_state(writer: _Writer, recording: Recording) -> None:
+    snapshot = recording.snapshot
     for link in snapshot.links:
         expression = link.form.format(writer.constant(link.holder), writer.constant(link.key))
         if isinstance(link.value, Tensor):
             writer.tensor(expression, link.value, id(link.value))
-        elif address(link) in varying:
+        elif address(link) in recording.variables:
             writer.number(expression, link.value, address(link))
         elif not link.is_fixed:
             writer.same(expression, link.value)
@@ -160,30 +140,14 @@ def _guard_state(writer: _Writer, snapshot: Snapshot, variables: Variables) -> N
             writer.require(f"len({writer.constant(holder)}.__dict__) == {len(vars(holder))}")
 
 
-def _guard_store(writer: _Writer, recording: Recording) -> None:
-    params, constraints = upstream.stored_params, upstream.stored_constraints
-    writer.require(f"len(params := {writer.constant(params)}()) == {len(params())}")
-    writer.require(f"(constraints := {writer.constant(constraints)}()) is not None")
-    used = set(map(id, [*recording.params.values(), *recording.sources]))
-    for name, leaf in params().items():
-        if id(leaf) in used or name in recording.params:
-            writer.same(f"params[{name!r}]", leaf)
-            writer.same(f"constraints[{name!r}]", constraints()[name])
-            writer.tensor(writer.constant(leaf), leaf, id(leaf))
-
-
-def write_binder(
-    problem: Problem, snapshot: Snapshot, recording: Recording, variables: Variables
-) -> Binder:
-    writer = _Writer(variables)
-    writer.same("model", problem.model)
-    writer.same("guide", problem.guide)
-    _guard_arguments(writer, problem, variables)
-    writer.equal(f"{writer.constant(_settings)}()", _settings())
-    _guard_store(writer, recording)
-    _guard_state(writer, snapshot, variables)
-    if LOSS_SCALE in [source for source in recording.sources if isinstance(source, str)]:
-        writer.number(LOSS_SCALE, 1.0, LOSS_SCALE)
+def write_guard(args: tuple, recording: Recording, host: Host) -> Guard:
+    writer = _Writer()
+    _guard_arguments(writer, args, recording)
+    for settings in (host.settings, torch.get_default_dtype, torch.get_num_threads):
+        writer.equal(f"{writer.constant(settings)}()", settings())
+    for index, table in enumerate(host.tables()):
+        writer.same(f"{writer.constant(host.tables)}()[{index}]", table)
+    _guard_state(writer, recording)
     results = []
     for source in recording.sources:
         if isinstance(source, Tensor):

@@ -2,24 +2,20 @@
 
 import dis
 import gc
-import os
-import random
 import sys
 from types import CodeType, FrameType
 from typing import Any, Self
 
 from pyro_amp._internal.warnings import is_library
-from pyro_amp.jit.refusal import user_line
 
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter"}
 
 
 class Observer:
-    """Notes the functions called inside it, and the user's line of any Python or NumPy draw."""
+    """Notes the functions called inside it."""
 
     def __init__(self) -> None:
         self._code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self.draws_at: str | None = None
 
     def __enter__(self) -> Self:
         self._previous: Any = sys.getprofile()
@@ -40,10 +36,6 @@ class Observer:
     def _notice(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             self._code[id(frame.f_code)] = frame.f_code, frame.f_globals
-        elif event == "c_call" and self.draws_at is None:
-            is_draw = isinstance(getattr(function, "__self__", None), random.Random)
-            if is_draw and not function.__name__.endswith("state") or function is os.urandom:
-                self.draws_at = user_line(frame)
 
     def user_code(self) -> list[tuple[CodeType, dict[str, Any]]]:
         return [
@@ -65,11 +57,7 @@ class Observer:
     def line_naming(self, name: str) -> str | None:
         """The first line of the user's that mentions `name`."""
         for code, _ in self.user_code():
-            for instruction in dis.get_instructions(code):
-                if (
-                    instruction.argval == name
-                    and instruction.positions
-                    and instruction.positions.lineno
-                ):
-                    return f"{code.co_filename}:{instruction.positions.lineno}"
+            for op in dis.get_instructions(code):
+                if op.argval == name and op.positions and op.positions.lineno:
+                    return f"{code.co_filename}:{op.positions.lineno}"
         return None

@@ -1,136 +1,79 @@
-"""A compiled step with its guards."""
+"""One variant of a compiled function: a graph, its guard, and the code that runs it."""
 
-import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+import logging
+import sys
+import time
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
-from pyro_amp._internal.gradients import accumulate
-from pyro_amp._internal.params import Usage
-from pyro_amp._internal.reach import Link
-from pyro_amp.jit.guards import Binder
-from pyro_amp.jit.recording import Recording, Variables, record
-from pyro_amp.jit.refusal import Refusal
-from pyro_amp.objectives.ordinary import OrdinaryStep, Problem
+from pyro_amp._internal._upstream import set_grad_enabled
+from pyro_amp.jit import structure
+from pyro_amp.jit.backends.base import Executable
+from pyro_amp.jit.backends.inductor.compiler import INDUCTOR
+from pyro_amp.jit.graph import Graph
+from pyro_amp.jit.guards import write_guard
+from pyro_amp.jit.recording import Host, Recording
+from pyro_amp.jit.snapshot import address, is_number, same_value
 
 FIRST_CHECK, CHECK_GROWTH, LONGEST_UNCHECKED = 8, 4, 4096
+BACKEND = INDUCTOR
+logger = logging.getLogger("pyro_amp")
 
 
-def same_graph(first: Recording, first_sources: list[Any], second: Recording) -> bool:
-    """Whether `second` does just what `first` would with these sources."""
-    if first.text() != second.text() or list(map(id, first.leaves)) != list(map(id, second.leaves)):
-        return False
-    for value, mine, theirs in zip(first.tape.inputs, first_sources, second.sources):
-        if value in first.tape.literals:
-            same = bool(((mine == theirs) | (mine != mine)).all())
-        else:
-            same = mine is theirs if isinstance(theirs, Tensor) else theirs == mine
-        if not same:
-            return False
-    return True
+def _tell(message: str) -> None:
+    """Through logging where that would be seen; a silent minute looks like a hang."""
+    if logger.level or logger.isEnabledFor(logging.INFO):
+        logger.info(message)
+    else:
+        print(f"pyro_amp: {message}", file=sys.stderr, flush=True)
 
 
-@dataclass(eq=False)
+def compile_graph(graph: Graph) -> Executable:
+    _tell("compiling the step, which can take a minute...")
+    start = time.perf_counter()
+    executable = BACKEND.compile(graph)
+    _tell(f"compiled in {time.perf_counter() - start:.1f} s")
+    return executable
+
+
 class Program:
-    recording: Recording
-    bind: Binder
-    draws: Callable
-    main: Callable
-    variables: Variables
-    plate: str | None
-    # The numbers that were baked in. One seen to change becomes a variable next time.
-    baked_arguments: dict[str, Any]
-    baked_links: list[Link]
-    runs: int = 0
-    next_check: int = FIRST_CHECK
-    _needs_copy: list[int] | None = None
-    written: list[int] = field(init=False)
+    def __init__(self, args: tuple, recording: Recording, host: Host, code: Executable) -> None:
+        self.graph, self.executable = recording.graph, code
+        self.guard = write_guard(args, recording, host)
+        self.template = template = recording.template
+        self.result = structure.filler(template) or (lambda outputs: template)
+        self._links = recording.snapshot.links
+        given = structure.leaves("args", args)
+        self._numbers: dict = {path: value for path, value in given.items() if is_number(value)}
+        self.looked_up = {id(value) for table in host.tables() for value in table.values()}
+        self.runs = self.checked_at = 0
 
-    def __post_init__(self) -> None:
-        tape = self.recording.tape
-        writes = {memory for op in tape.operations for memory in op.writes}
-        self.written = [i for i, value in enumerate(tape.inputs) if value.memory in writes]
-        self.uses_float16 = torch.float16 in self.recording.low_dtypes
-        self._usage = Usage(self.recording.params, {}, is_finite=True)
-        self._trained = list({*self.recording.leaves, *self.recording.params.values()})
-        # The guards fetch tensors afresh, so let go of them.
-        sources: list[Hashable] = [
-            None if isinstance(source, Tensor) else source for source in self.recording.sources
-        ]
-        self.recording = replace(self.recording, sources=sources)
-
-    def run(self, inputs: list[Tensor]) -> tuple[float, list[Tensor]]:
-        """The loss, or NaN if anything is amiss, and the other outputs."""
-        upstream.set_grad_enabled(False)
+    def run(self, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
+        """The flags and the outputs. A flagged run leaves inputs and random state as they were."""
+        start, was_enabled = random_state.torch_state(), torch.is_grad_enabled()
+        set_grad_enabled(False)
         try:
-            status, *outputs = self.main(*self.draws(*inputs))
-        except (RuntimeError, IndexError):  # The ordinary step will say it better.
-            return math.nan, []
+            originals = [(inputs[i], inputs[i].clone()) for i in self.graph.written_inputs]
+            flags, outputs = self.executable.run(inputs)
+            if flags:
+                random_state.set_torch_state(start)
+                for tensor, original in originals:
+                    tensor.copy_(original)
         finally:
-            upstream.set_grad_enabled(True)
-        return status.item(), outputs
+            set_grad_enabled(was_enabled)
+        return flags, outputs
 
-    def deliver(self, inputs: list[Tensor], outputs: list[Tensor]) -> Usage:
-        """Add the gradients to `.grad`."""
-        recording = self.recording
-        if self._needs_copy is None:
-            self._needs_copy = self._shared_or_misshapen(inputs, outputs)
-        for index in self._needs_copy:
-            outputs[index] = torch.empty_like(recording.leaves[index]).copy_(outputs[index])
-        usage = self._usage
-        if any(leaf.grad is not None for leaf in self._trained):
-            usage = usage._replace(is_finite=False)  # The graph has checked only its own share.
-            for leaf, grad in zip(recording.leaves, outputs):
-                accumulate(leaf, grad)
-        else:
-            for leaf, grad in zip(recording.leaves, outputs):
-                leaf.grad = grad
-        for (leaf, dim, _), rows in zip(recording.marks, outputs[len(recording.leaves) :]):
-            upstream.subsample_marks(leaf)[dim] = rows
-        if self.plate is None or recording.plate is None:
-            return usage
-        return Usage(recording.params, {self.plate: (recording.plate[0], outputs[-1])})
+    @property
+    def is_check_due(self) -> bool:
+        growth = min(self.checked_at * (CHECK_GROWTH - 1), LONGEST_UNCHECKED)
+        return self.runs >= max(self.checked_at + growth, FIRST_CHECK)
 
-    def _shared_or_misshapen(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[int]:
-        """Optimizers write to gradients, and fused ones need them laid out like the parameter."""
-        taken = {tensor.untyped_storage() for tensor in inputs}
-        found = []
-        for index, (leaf, grad) in enumerate(zip(self.recording.leaves, outputs)):
-            alike = grad.is_contiguous() if leaf.is_contiguous() else grad.stride() == leaf.stride()
-            if not alike or grad.untyped_storage() in taken:
-                found.append(index)
-            taken.add(grad.untyped_storage())
-        return found
-
-    def count_run(self) -> bool:
-        """Whether `check` is due."""
-        self.runs += 1
-        return self.runs >= self.next_check
-
-    def check(
-        self, problem: Problem, ordinary: OrdinaryStep, inputs: list[Tensor], draws: dict
-    ) -> None:
-        """Run the Python again on this step's draws, in case it reads what no guard can see."""
-        self.next_check += min(self.runs * (CHECK_GROWTH - 1), LONGEST_UNCHECKED)
-        with random_state.preserved():
-            random_state.set_torch_state(draws)
-            again = record(problem, ordinary, self.variables, self.plate)
-        sources = [t if s is None else s for s, t in zip(self.recording.sources, inputs)]
-        if not same_graph(self.recording, sources, again):
-            raise Refusal(
-                "the model changed in a way that no guard can see, so some steps since the last "
-                "check used its earlier form",
-                "Pass what changes as an argument, or keep it in a module attribute.",
-            )
-
-    def is_obsolete(self) -> bool:
-        """Whether it holds on to parameters that the store has replaced."""
-        store = upstream.stored_params()
-        return any(
-            store.get(name, leaf) is not leaf for name, leaf in self.recording.params.items()
-        )
+    def changes(self, args: tuple) -> dict[Hashable, Any]:
+        """What has changed since it was recorded: the old value, by path or address."""
+        given = structure.leaves("args", args)
+        found = {p: v for p, v in self._numbers.items() if not same_value(v, given.get(p, v))}
+        return found | {address(link): link.value for link in self._links if link.has_changed()}

@@ -1,89 +1,96 @@
-"""Running a step for real while noting each tensor operation, backward ones included.
+"""Running a function for real while noting each tensor operation, backward ones included.
 
-Unlike `make_fx`, this makes every tensor from outside an input, so the graph holds no constants
-and Inductor's cache recognises it; and it knows which values came from literals alone.
+Unlike `make_fx`, this makes every tensor from outside an input, so the graph holds no data and a
+cache recognises it; and it knows which values came from literals alone.
 """
 
-import sys
-from collections.abc import Callable
-from enum import IntEnum
+import math
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
 from pyro_amp._internal.nested import find, map_tensors
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit.graph import Check, Graph, Operation, Value
 from pyro_amp.jit.refusal import Refusal, user_line
-from pyro_amp.jit.tape import Tape, Value
 
 aten = torch.ops.aten
+CONTIGUOUS = {"memory_format": torch.contiguous_format}
 _LIKE = {aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default}
 _RANDOM_LIKE = {aten.randn_like.default: aten.normal_, aten.rand_like.default: aten.uniform_}
-_PLUMBING = ("pyro_amp.jit", "pyro_amp.precision", "torch._", "torch.overrides", "torch.utils")
-_TRUSTED = ("torch.distributions", "torch.nn.functional", "pyro.")
-
-
-class Origin(IntEnum):
-    LITERAL = 0
-    NUMBER = 1  # A Python number that the graph takes as an input.
-    DATA = 2
 
 
 class Recorder(upstream.DispatchMode):
-    def __init__(self, numbers: list[Tensor]) -> None:
+    """Fills `graph`. Before an input is written to, it is saved in `sandbox`."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
         super().__init__()
-        self.tape = Tape()
-        self.tensors: list[Tensor] = []  # One for each of the tape's inputs.
+        self.graph = Graph()
+        self.tensors: list[Tensor] = []  # One for each of the graph's inputs.
         self.refusal: Refusal | None = None
-        self._values = WeakIdKeyDictionary()
+        self._sandbox = sandbox
         self._count = 0
-        self._origins: dict[int, Origin] = {}
-        self._numbers = set(map(id, numbers))
-        self._outside: dict[Any, int] = {}
-        self._originals: dict[int, tuple[Any, Any]] = {}
+        self._values: dict[int, tuple[weakref.ref, Value]] = {}  # By the id of the tensor.
+        self._inputs: dict[int, Tensor] = {}  # By memory, as is the next.
+        self._literal: set[int] = set()
 
     def refuse(self, cause: str, fix: str) -> Refusal:
-        """Remembered too, in case the model catches it."""
+        """Remembered too, in case the function catches it."""
         self.refusal = self.refusal or Refusal(cause, fix, user_line())
         return self.refusal
 
+    def has_seen(self, tensor: Any) -> bool:
+        known = self._values.get(id(tensor))
+        return known is not None and known[0]() is tensor
+
+    def is_literal(self, tensor: Tensor) -> bool:
+        """Whether it is the same in every run."""
+        return self.value(tensor).memory in self._literal
+
+    def alias(self, tensor: Tensor, value: Value) -> None:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+
     def value(self, tensor: Tensor) -> Value:
-        if (known := self._values.get(tensor)) is not None:
-            return known
+        if self.has_seen(tensor):
+            return self._values[id(tensor)][1]
         self._check_plain(tensor)
         if tensor.grad_fn is not None:
             raise self.refuse(
                 "the model uses a tensor that carries gradients from outside the step",
                 "Compute it inside the model or guide, or detach it.",
             )
-        storage = tensor.untyped_storage()
-        origin = Origin.NUMBER if id(tensor) in self._numbers else Origin.DATA
-        value = self._name(tensor, self._outside.get(storage), origin)
-        self._outside[storage] = value.memory
-        self.tape.inputs.append(value)
+        value = self._name(tensor, None)
+        self.graph.inputs.append(value)
         self.tensors.append(tensor)
+        self._inputs[value.memory] = tensor
         return value
 
-    def has_seen(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and tensor in self._values
+    def check(self, tensor: Tensor, expected: bool | int | float | None) -> None:
+        """Have every run confirm this. The copy, dropped if needless, escapes later writes."""
+        if not self.is_literal(tensor):
+            self.graph.checks.append(Check(self.copy_of(self.value(tensor)), expected))
 
-    def undo_writes(self) -> None:
-        for storage, original in self._originals.values():
-            storage.copy_(original)
+    def copy_of(self, value: Value) -> Value:
+        """A new value that holds what `value` does now. Nothing is computed."""
+        self._count += 1
+        stride = tuple(math.prod(value.shape[dim + 1 :]) for dim in range(len(value.shape)))
+        copy = Value(self._count, self._count, value.shape, stride, value.dtype, value.device)
+        self.graph.operations.append(Operation(aten.clone.default, (value,), CONTIGUOUS, copy))
+        return copy
 
     def _check_plain(self, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise self.refuse("the step uses a sparse tensor", "Use dense tensors and gradients.")
 
-    def _name(self, tensor: Tensor, memory: int | None, origin: Origin) -> Value:
-        self._count += 1
-        memory = self._count if memory is None else memory
-        self._origins[memory] = max(origin, self._origins.get(memory, origin))
+    def _name(self, tensor: Tensor, memory: int | None) -> Value:
+        self._count = index = self._count + 1
+        memory = index if memory is None else memory
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-        value = self._values[tensor] = Value(self._count, memory, *layout)
+        self.alias(tensor, value := Value(index, memory, *layout))
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -94,17 +101,15 @@ class Recorder(upstream.DispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:
-            return self._literal(args[0])
+            return self._from_python(args[0])
         if func is aten.detach.default:
-            result = func(*args)
-            self._values[result] = self.value(args[0])
+            self.alias(result := func(*args), self.value(args[0]))
             return result
         if torch.Tag.data_dependent_output in func.tags:
             return self._tell_python(func, args, kwargs)
-        if func is aten._linalg_check_errors.default:
+        if func is upstream.check_linalg_errors:
             func(*args, **kwargs)
-            self.tape.assumptions.append((self.value(args[0]), 0))
-            return None
+            return self.check(args[0], 0)
         if func is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
             return self._dropout(*args[:2])
         if func in _RANDOM_LIKE:  # Only the shape is needed, so the draw need not wait.
@@ -134,58 +139,58 @@ class Recorder(upstream.DispatchMode):
         writes = self._note_writes(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
             name = func.overloadpacket.__name__.removesuffix("_")
-            if name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
+            is_input = any(args[0] is tensor for tensor in self.tensors)
+            if is_input or name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
                 raise self.refuse(f"the step uses {func}", "Make a new tensor instead.")
             noted = getattr(getattr(aten, name), upstream.schema(func).overload_name or "default")
-        memories = {t.untyped_storage(): self.value(t).memory for t in operands}
+        # Reversed, since a result that is a view or is written to belongs to the first operand.
+        memories = {t.untyped_storage(): self.value(t).memory for t in reversed(operands)}
         may_draw = torch.Tag.nondeterministic_seeded in func.tags
         before = random_state.torch_state() if may_draw else {}
+        is_literal = not may_draw and all(map(self.is_literal, operands))
         result = func(*args, **kwargs)
-        is_random = may_draw and _draws(func, before)
+        is_random = may_draw and _has_drawn(func, before)
         if func in _LIKE:
             noted, named_args = aten.empty_strided.default, (list(result.shape), result.stride())
-            named_kwargs, memories = {"dtype": result.dtype, "device": result.device}, {}
+            named_kwargs, is_literal = {"dtype": result.dtype, "device": result.device}, True
         if func in (aten.lgamma.default, aten.digamma.default) and (args[0] < 0).any():
-            self.tape.negative.add(named_args[0])
-        origins = [self._origins[memory] for memory in memories.values()]
-        origin = Origin.DATA if is_random else max(origins, default=Origin.LITERAL)
+            self.graph.seen_negative.add(named_args[0])
+        if not is_literal:
+            self._literal -= writes
 
         def name_result(tensor: Tensor) -> Value:
             self._check_plain(tensor)
-            return self._name(tensor, memories.get(tensor.untyped_storage()), origin)
+            return self._name_new(tensor, memories.get(tensor.untyped_storage()), is_literal)
 
         named_result = map_tensors(name_result, result)
-        self.tape.add(noted, named_args, named_kwargs, named_result, writes, is_random)
+        operation = Operation(noted, named_args, named_kwargs, named_result, writes, is_random)
+        self.graph.operations.append(operation)
         return result
+
+    def _name_new(self, tensor: Tensor, memory: int | None, is_literal: bool) -> Value:
+        value = self._name(tensor, memory)
+        if memory is None and is_literal:
+            self._literal.add(value.memory)
+        return value
 
     def _note_writes(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> frozenset[int]:
         if torch.Tag.inplace_view in func.tags:
             return frozenset()
-        declared = upstream.schema(func).arguments
-        given = {**{a.name: value for a, value in zip(declared, args)}, **kwargs}
-        names = [a.name for a in declared if a.alias_info is not None and a.alias_info.is_write]
-        if given.get("training") and "backward" not in str(func):  # Batch norm does not declare it.
-            names += ["running_mean", "running_var"]
-        writes = set()
-        for tensor in find(Tensor, map(given.get, names)):
-            memory, storage = self.value(tensor).memory, tensor.untyped_storage()
-            writes.add(memory)
-            if storage in self._outside and memory not in self._originals:
-                self._originals[memory] = storage, storage.clone()
-        return frozenset(writes)
+        written = find(Tensor, upstream.written_arguments(func, args, kwargs))
+        writes = frozenset(self.value(tensor).memory for tensor in written)
+        self._sandbox.save(self._inputs[memory] for memory in writes if memory in self._inputs)
+        return writes
 
-    def _literal(self, tensor: Tensor) -> Tensor:
-        """A tensor just made from Python data. The model may write to it, so each run copies."""
+    def _from_python(self, tensor: Tensor) -> Tensor:
+        """A tensor just made from Python data. It may be written to, so each run makes it anew."""
+        args: tuple
+        options = {"dtype": tensor.dtype, "device": tensor.device}
         if tensor.numel() == 1:
-            func: Callable = aten.full.default
-            args: tuple = (list(tensor.shape), tensor.item())
-            kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+            func, args = aten.full.default, (list(tensor.shape), tensor.item())
         else:
-            constant = self.value(tensor.clone())
-            self.tape.literals.add(constant)
-            func, args, kwargs = aten.clone.default, (constant,), {}
-        result = self._name(tensor, None, Origin.LITERAL)
-        self.tape.add(func, args, kwargs, result, frozenset(), False)
+            func, args, options = aten.clone.default, (self.value(tensor.clone()),), {}
+        value = self._name_new(tensor, None, is_literal=True)
+        self.graph.operations.append(Operation(func, args, options, value))
         return tensor
 
     def _dropout(self, x: Tensor, p: float) -> tuple[Tensor, Tensor]:
@@ -196,32 +201,19 @@ class Recorder(upstream.DispatchMode):
         return self._record(aten.mul.Tensor, (kept, 1 / (1 - p)), {}), mask
 
     def _tell_python(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        values = [self.value(t) for t in args if isinstance(t, Tensor)]
-        origin = max(self._origins[value.memory] for value in values)
         answer = func(*args, **kwargs)
-        if origin is Origin.LITERAL:
+        if all(map(self.is_literal, find(Tensor, args))):
             return answer
-        if func is aten._local_scalar_dense.default:
-            # Libraries ask in order to check input, so their answers rarely change.
-            is_check = isinstance(answer, int) and _asked_by_library()
-            if is_check or (origin is Origin.NUMBER and isinstance(answer, bool)):
-                copy = self._record(aten.clone.default, args, {})
-                self.tape.assumptions.append((self.value(copy), answer))
-                return answer
-        raise self.refuse(
-            "Python code depends on a tensor's value",
-            "Use torch.where in place of `if`, and drop `.item()`, `float()` and `print`.",
-        )
+        if func is not upstream.read_scalar or not isinstance(answer, int):
+            raise self.refuse(
+                "Python code depends on a tensor's value",
+                "Use torch.where in place of `if`, and drop `.item()`, `float()` and `print`.",
+            )
+        self.check(args[0], answer)
+        return answer
 
 
-def _draws(func: Any, before: dict[str, Tensor]) -> bool:
+def _has_drawn(func: Any, before: dict[str, Tensor]) -> bool:
     """Attention and recurrent kernels are tagged as random also when their dropout is off."""
     has_dropout = any("dropout" in argument.name for argument in upstream.schema(func).arguments)
     return not has_dropout or not random_state.same_torch_state(before, random_state.torch_state())
-
-
-def _asked_by_library() -> bool:
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(_TRUSTED)

@@ -24,3 +24,8 @@ class Refusal(Exception):
 def user_line(frame: FrameType | None = None) -> str | None:
     frame = user_frame(frame or sys._getframe())[0]
     return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

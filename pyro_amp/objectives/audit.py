@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
 from pyro_amp._internal import random_state
-from pyro_amp._internal.buffers import BufferLog
-from pyro_amp._internal.gradients import GradientStash
+from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import as_arguments, materialize
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, check_dtype
-from pyro_amp.objectives.ordinary import Problem, without_autocast
+from pyro_amp.objectives.passes import LossCall, without_autocast
 from pyro_amp.precision.devices import fast_dtype
 from pyro_amp.precision.loss_scale import LossScale
 from pyro_amp.precision.policy import Policy
@@ -100,47 +101,41 @@ class _Draw(NamedTuple):
 
 
 class _Probe:
-    """Evaluates one problem on numbered draws of noise."""
+    """Evaluates one loss on numbered draws of noise."""
 
-    def __init__(self, problem: Problem, params: dict[str, Tensor]) -> None:
-        self._problem = problem
+    def __init__(self, call: LossCall, params: dict[str, Tensor]) -> None:
+        self._call = call
         self._params = {name: param for name, param in params.items() if param.requires_grad}
         self._scale = LossScale()
 
     def draw(self, seed: int, policy: Policy) -> _Draw:
-        for scale in self._scale.candidates() if policy.dtype is torch.float16 else [1.0]:
+        for scale in self._scale.candidates():
             draw = self._draw(seed, policy, scale)
-            if not _is_finite(draw.log_probs):
+            if not policy.used_float16 or not all_finite([*draw.log_probs.values()]):
                 break
-            if _is_finite(draw.gradients):
-                if policy.used_float16:
-                    self._scale.worked_at(scale)
+            if all_finite([*draw.gradients.values()]):
+                self._scale.worked_at(scale)
                 break
         return draw
 
     def _draw(self, seed: int, policy: Policy, scale: float) -> _Draw:
         random_state.seed(seed)
-        log_probs, stash = {}, GradientStash()
-        policy.buffers = BufferLog()
-        start = time.perf_counter()
-        try:
-            for model_trace, guide_trace in self._problem.traces(policy):
-                surrogate = self._problem.terms(model_trace, guide_trace)[1]
-                if getattr(surrogate, "requires_grad", False):
-                    stash.hold_all(surrogate, policy.modules)
-                    (surrogate * scale).backward(retain_graph=True)
-                for suffix, trace in (("", model_trace), (" (guide)", guide_trace)):
-                    for name, site in trace.nodes.items():
-                        if site["type"] == "sample":
-                            log_probs[name + suffix] = _per_value(site)
+        log_probs = {}
+
+        def note(policy: Policy, model_trace: Trace, guide_trace: Trace) -> None:
+            for suffix, trace in (("", model_trace), (" (guide)", guide_trace)):
+                for name, site in trace.nodes.items():
+                    if site["type"] == "sample":
+                        log_probs[name + suffix] = _per_value(site)
+
+        with Sandbox(random=False) as sandbox:
+            start = time.perf_counter()
+            self._call.backward(policy, scale, sandbox.gradients, note)
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - start
-            found = {name: p.grad for name, p in self._params.items() if p.grad is not None}
-            return _Draw(log_probs, {n: g.to_dense() / scale for n, g in found.items()}, seconds)
-        finally:
-            stash.drop()
-            policy.buffers.restore()
+            found = {n: p.grad.to_dense() for n, p in self._params.items() if p.grad is not None}
+        return _Draw(log_probs, found, seconds)
 
 
 def _per_value(site: Any) -> Tensor:
@@ -149,10 +144,6 @@ def _per_value(site: Any) -> Tensor:
     if site["mask"] is not None:
         log_prob = log_prob.where(torch.as_tensor(site["mask"], device=log_prob.device), 0.0)
     return log_prob / max(getattr(site["fn"], "event_shape", torch.Size()).numel(), 1)
-
-
-def _is_finite(tensors: dict[str, Tensor]) -> bool:
-    return all(tensor.isfinite().all() for tensor in tensors.values())
 
 
 def _rms(tensors: Sequence[Tensor]) -> float:
@@ -222,18 +213,18 @@ def audit(
     if dtype is torch.float32:
         raise ValueError("audit compares with float32. Pass torch.bfloat16, torch.float16 or None.")
     args, kwargs = as_arguments(args), dict(kwargs or {})
-    with random_state.preserved(), poutine.block(), without_autocast(), torch.enable_grad():
+    with Sandbox(), poutine.block(), without_autocast(), torch.enable_grad():
         with _EnumerationProbe() as enumeration:
             params = materialize(model, guide, args, kwargs)
         if dtype is None:
             dtype = fast_dtype(next((p.device for p in params.values()), torch.device("cpu")))
             dtype = torch.bfloat16 if dtype is torch.float32 else dtype
         elbo = AmpTraceEnumELBO() if enumeration.found else AmpTraceELBO()
-        probe = _Probe(Problem(elbo, model, guide, args, kwargs), params)
+        probe = _Probe(LossCall(elbo, model, guide, args, kwargs), params)
         probe.draw(0, Policy(torch.float32))  # Validates, and warms up for the timing.
         with pyro.validation_enabled(False):
             exact = [probe.draw(seed, Policy(torch.float32)) for seed in range(DRAWS)]
-            if not all(_is_finite(draw.log_probs) and _is_finite(draw.gradients) for draw in exact):
+            if not all(all_finite([*d.log_probs.values(), *d.gradients.values()]) for d in exact):
                 raise ValueError(
                     "The model is not finite in float32 either. `SVI.fit` names the site."
                 )

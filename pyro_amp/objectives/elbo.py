@@ -11,11 +11,11 @@ from pyro.poutine import Trace
 from pyro.util import warn_if_nan
 from torch import Tensor
 
-from pyro_amp._internal.params import ParamCollector
-from pyro_amp.jit.step import CompiledStep, CompileStatus
+from pyro_amp.jit import CompileStatus, Refusal
 from pyro_amp.objectives import estimators
-from pyro_amp.objectives.ordinary import OrdinaryStep, Problem
-from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.objectives.objective import Objective
+from pyro_amp.objectives.passes import LossCall
+from pyro_amp.objectives.result import StepResult
 from pyro_amp.precision.devices import LOW_DTYPES
 from pyro_amp.precision.loss_scale import LossScale
 
@@ -82,27 +82,27 @@ class AmpELBO(ELBO):
             tail_adaptive_beta,
         )
         self.dtype, self.autocast, self.compile = dtype, autocast, compile
-        self._ordinary = OrdinaryStep()
-        self._compiled = CompiledStep(self._ordinary)
+        self._objective = Objective()
 
     @property
     def compile_status(self) -> CompileStatus:
         """Whether the last `loss_and_grads` ran compiled, and if not, why."""
-        return self._compiled.status if self.compile else CompileStatus(False, "compile=False", 0)
+        return self._objective.status if self.compile else CompileStatus(False, "compile=False", 0)
 
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """An estimate of the negative ELBO."""
-        self._compiled.release_memory()
-        problem = Problem(self, model, guide, args, kwargs)
-        return _noting_nan(float(torch_item(self._ordinary.evaluate(problem)[0])))
+        loss, _ = self._objective.evaluate(LossCall(self, model, guide, args, kwargs))
+        return _noting_nan(float(torch_item(loss)))
 
     def differentiable_loss(
         self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
     ) -> Tensor:
         """The loss as a tensor to call `backward` on. It is never scaled, and never compiled."""
+        call = LossCall(self, model, guide, args, kwargs)
         if self.compile:
-            self._compiled.note_uncompiled_method(self.compile == "strict")
-        loss, surrogate = self._ordinary.evaluate(Problem(self, model, guide, args, kwargs))
+            refusal = Refusal("differentiable_loss was called", "Use SVI, or call loss_and_grads.")
+            self._objective.note_uncompiled(call, refusal)
+        loss, surrogate = self._objective.evaluate(call)
         if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
             warn_if_nan(loss, "loss")
         if not isinstance(surrogate, Tensor):
@@ -111,39 +111,23 @@ class AmpELBO(ELBO):
 
     def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
-        problem = Problem(self, model, guide, args, kwargs)
-        loss = self._compiled(problem)[0] if self.compile else self._ordinary.accumulate(problem)
-        return _noting_nan(loss)
+        return _noting_nan(self.gradient_step(model, guide, args, kwargs).loss)
 
     def gradient_step(
         self, model: Callable, guide: Callable, args: tuple, kwargs: dict, plate: str | None = None
     ) -> StepResult:
         """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
-        problem = Problem(self, model, guide, args, kwargs)
-        if self.compile:
-            loss, usage = self._compiled(problem, plate)
-        else:
-            with ParamCollector() as collector:
-                loss, usage = self._ordinary.accumulate(problem), collector.usage
-        outcome = Outcome.FINITE if usage.is_finite else Outcome.UNCHECKED
-        return StepResult(loss, usage.params, outcome, usage.plates)
-
-    def _retains_graph(self) -> bool | None:
-        return self.retain_graph
+        return self._objective.step(LossCall(self, model, guide, args, kwargs), plate)
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""
-        scale = self._ordinary.loss_scale
+        scale = self._objective.loss_scale
         return {"scale": scale.value, "clean_steps": scale.clean_steps}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         if state.keys() != {"scale", "clean_steps"} or not 0 < state["scale"] < math.inf:
             raise ValueError(f"Expected what an ELBO's state_dict() returned, got {state!r}.")
-        self._ordinary.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Compiled code stays behind; a copy compiles again, from the cache."""
-        return {**vars(self), "_compiled": CompiledStep(self._ordinary)}
+        self._objective.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
 
 
 class AmpTraceELBO(AmpELBO, Trace_ELBO):
@@ -165,6 +149,3 @@ class AmpTraceEnumELBO(AmpELBO, TraceEnum_ELBO):
 
     def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
         return estimators.enumerated_terms(model_trace, guide_trace)
-
-    def _retains_graph(self) -> bool:
-        return True  # The branches of a sequential enumeration share their first part.

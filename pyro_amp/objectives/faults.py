@@ -11,9 +11,9 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_amp._internal import random_state
-from pyro_amp._internal.buffers import BufferLog
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.params import ParamCollector
+from pyro_amp._internal.sandbox import Sandbox
 
 
 class _SiteLog(ParamCollector):
@@ -78,8 +78,7 @@ def _describe(log: _SiteLog) -> str | None:
 def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) -> str | None:
     """Run `evaluate` again on the draws it had from `torch_state`, changing nothing."""
     with (
-        random_state.preserved(),
-        BufferLog() as buffers,
+        Sandbox(),
         pyro.validation_enabled(False),  # So that the run gets as far as the site.
         warnings.catch_warnings(action="ignore"),
     ):
@@ -94,5 +93,3 @@ def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) 
             return _describe(log)
         except (ValueError, RuntimeError, IndexError):  # The trouble is of another kind.
             return None
-        finally:
-            buffers.restore()

@@ -1,7 +1,7 @@
 """Every name of `pyro.optim`, with batched updates that are whole or absent."""
 
 import torch.optim as _torch
-from pyro.optim import HorovodOptimizer, multi
+from pyro.optim import HorovodOptimizer, multi  # noqa: F401
 from pyro.optim.adagrad_rmsprop import AdagradRMSProp as _AdagradRMSProp
 from pyro.optim.clipped_adam import ClippedAdam as _ClippedAdam
 from pyro.optim.dct_adam import DCTAdam as _DCTAdam
@@ -50,44 +50,4 @@ SequentialLR = _factory(PyroLRScheduler, _schedulers.SequentialLR)
 StepLR = _factory(PyroLRScheduler, _schedulers.StepLR)
 _LRScheduler = LRScheduler
 
-__all__ = [
-    "ASGD",
-    "Adadelta",
-    "Adafactor",
-    "Adagrad",
-    "AdagradRMSProp",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "AmpOptim",
-    "ChainedScheduler",
-    "ClippedAdam",
-    "ConstantLR",
-    "CosineAnnealingLR",
-    "CosineAnnealingWarmRestarts",
-    "CyclicLR",
-    "DCTAdam",
-    "ExponentialLR",
-    "HorovodOptimizer",
-    "LRScheduler",
-    "LambdaLR",
-    "LinearLR",
-    "MultiStepLR",
-    "MultiplicativeLR",
-    "Muon",
-    "NAdam",
-    "OneCycleLR",
-    "PolynomialLR",
-    "PyroLRScheduler",
-    "PyroOptim",
-    "RAdam",
-    "RMSprop",
-    "ReduceLROnPlateau",
-    "Rprop",
-    "SGD",
-    "SequentialLR",
-    "SparseAdam",
-    "StepLR",
-    "multi",
-    "_LRScheduler",
-]
+__all__ = [name for name in dir() if name[0].isupper()] + ["_LRScheduler", "multi"]

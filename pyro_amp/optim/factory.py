@@ -1,25 +1,15 @@
 """Turns a torch class into a function such as `Adam(optim_args, clip_args)`."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from pyro_amp.optim.amp_optim import AmpOptim, Options
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
 
-Wrapper = TypeVar("Wrapper", bound=AmpOptim, covariant=True)
+Wrapper = TypeVar("Wrapper", bound=AmpOptim)
 
 
-class Factory(Protocol[Wrapper]):
-    def __call__(
-        self,
-        optim_args: Options,
-        clip_args: Options | None = None,
-        *,
-        max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
-    ) -> Wrapper: ...
-
-
-def factory(wrapper: Callable[..., Wrapper], wrapped: type) -> Factory[Wrapper]:
+def factory(wrapper: Callable[..., Wrapper], wrapped: type) -> Callable[..., Wrapper]:
     def make(
         optim_args: Options,
         clip_args: Options | None = None,

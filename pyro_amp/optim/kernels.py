@@ -58,6 +58,25 @@ def _columns(params: list[Tensor], states: list[dict], *keys: str) -> list[list[
     return columns
 
 
+def _fused_adam(options: dict, params: list, grads: list, moments: list, steps: list) -> None:
+    kernel = upstream.fused_adamw if options.get("decoupled_weight_decay") else upstream.fused_adam
+    kernel(
+        params,
+        grads,
+        moments[0],
+        moments[1],
+        moments[2] if options.get("amsgrad") else [],
+        steps,
+        lr=options["lr"],
+        beta1=options["betas"][0],
+        beta2=options["betas"][1],
+        weight_decay=options["weight_decay"],
+        eps=options["eps"],
+        amsgrad=options.get("amsgrad", False),
+        maximize=options.get("maximize", False),
+    )
+
+
 def adam(
     options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict], counts: StepCounts
 ) -> bool:
@@ -69,22 +88,7 @@ def adam(
     counts.advance(steps)
     if not params[0].is_cpu:  # Counts stay on the host, as in stock checkpoints.
         steps = list(torch.stack(steps).to(params[0].device, non_blocking=True).unbind())
-    kernel = upstream.fused_adamw if options["decoupled_weight_decay"] else upstream.fused_adam
-    kernel(
-        params,
-        grads,
-        columns[0],
-        columns[1],
-        columns[2] if extra else [],
-        steps,
-        lr=options["lr"],
-        beta1=options["betas"][0],
-        beta2=options["betas"][1],
-        weight_decay=options["weight_decay"],
-        eps=options["eps"],
-        amsgrad=options["amsgrad"],
-        maximize=options["maximize"],
-    )
+    _fused_adam(options, params, grads, columns, steps)
     return True
 
 
@@ -122,28 +126,12 @@ def clipped_adam(
     for index, state in enumerate(states):
         state["step"] += 1
         by_step[state["step"]].append(index)
-    beta1, beta2 = options["betas"]
     for step, indices in by_step.items():
         count = torch.full((), step, dtype=torch.float32, device=params[0].device)
-        values, slopes, means, squares = (
-            [column[i] for i in indices] for column in (params, grads, *columns)
-        )
-        upstream.fused_adam(
-            values,
-            slopes,
-            means,
-            squares,
-            [],
-            [count] * len(indices),
-            lr=options["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=options["weight_decay"],
-            # Pyro adds eps before the bias correction, and torch after it.
-            eps=options["eps"] / math.sqrt(1 - beta2**step),
-            amsgrad=False,
-            maximize=False,
-        )
+        values, slopes, *moments = ([c[i] for i in indices] for c in (params, grads, *columns))
+        # Pyro adds eps before the bias correction, and torch after it.
+        eps = options["eps"] / math.sqrt(1 - options["betas"][1] ** step)
+        _fused_adam({**options, "eps": eps}, values, slopes, moments, [count] * len(indices))
     return True
 
 

@@ -16,7 +16,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal.buffers import BufferLog
 from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
@@ -66,7 +65,6 @@ class Policy:
 
     dtype: torch.dtype | None
     everything: bool = False
-    buffers: BufferLog | None = None
     check_overflow: bool = False
     only: Container[nn.Module | None] | None = None  # Lower just these; None is bare products.
 
@@ -115,8 +113,6 @@ class Policy:
         call = _Call(module, is_kept(module) or (parent is not None and parent.kept))
         self._calls.append(call)
         self.modules.append(module)
-        if self.buffers is not None:
-            self.buffers.note(module)
         if parent is not None:
             parent.position += 1
         if not isinstance(module, LAYERS):

@@ -9,7 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pyro_amp._internal._upstream import compile_graph
-from pyro_amp.jit import backend, special
+from pyro_amp.jit.backends.inductor import compiler as backend
+from pyro_amp.jit.backends.inductor import special
 
 EPS, SIZE = torch.finfo(torch.float32).eps, 4096
 FUNCTIONS = special.lgamma, special.digamma, special.lgamma_positive, special.digamma_positive

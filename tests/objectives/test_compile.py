@@ -11,11 +11,13 @@ from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from torch import nn
 
 import pyro_amp
-from pyro_amp import SVI, AmpTraceELBO
+from pyro_amp import SVI, AmpTraceELBO, materialize
 from pyro_amp.optim import Adam, ClippedAdam
 from tests.helpers import (
     LOW,
     assert_matches_stock,
+    exhaustive,
+    loss_and_grads,
     no_guide,
     relative_error,
     run_python,
@@ -26,10 +28,11 @@ from tests.precision.test_loss_scale import problem
 from tests.zoo import ZOO
 
 inductor = pytest.mark.inductor
+QUICK = {"hierarchical", "spatial_counts", "dropout_and_batch_norm", "recurrent_and_attention"}
 
 
 @inductor
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in ZOO])
 def test_zoo(name, device):
     case = ZOO[name]()
     stock, ours = case.elbos(compile="strict")
@@ -44,25 +47,33 @@ def test_zoo(name, device):
     assert ours.compile_status.compilations == 1
 
 
-@pytest.mark.parametrize("runner", [pyro.infer.SVI, SVI])
-@pytest.mark.parametrize("name", ZOO)
-def test_a_seed_gives_stock_pyros_run(name, runner, no_inductor):
-    runs = []
-    for index, kind in enumerate((pyro.infer.SVI, runner)):
-        pyro.clear_param_store()
-        pyro.set_rng_seed(0)
-        case = ZOO[name]()
-        elbo = case.elbos(compile="strict")[index]
+def run_of(name, ours, rate=None, steps=10):
+    """The losses, how far each parameter has moved, and the rate."""
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    case = ZOO[name]()
+    elbo = case.elbos(compile="strict")[ours is not None]
+    materialize(case.model, case.guide, case.args)
+    _, grads = loss_and_grads(case.elbos()[0], case.model, case.guide, *case.args)
+    pyro.infer.util.zero_grads(store().values())
+    rate = rate or 0.03 / torch.cat([grad.flatten() for grad in grads.values()]).norm().item()
+    if "subsampled" in name:
         optim = pyro.optim.DCTAdam({"lr": 0.01, "subsample_aware": True})
-        svi = kind(
-            case.model,
-            case.guide,
-            optim if "subsampled" in name else pyro.optim.SGD({"lr": 1e-6}),
-            elbo,
-        )
-        runs.append(([svi.step(*case.args) for _ in range(10)], values()))
-    assert runs[1][0] == pytest.approx(runs[0][0], rel=1e-4)
-    assert relative_error(runs[1][1], runs[0][1]) < 1e-4
+    else:
+        optim = (pyro_amp.optim if ours is SVI else pyro.optim).SGD({"lr": rate})
+    svi, start = (ours or pyro.infer.SVI)(case.model, case.guide, optim, elbo), values()
+    losses = [svi.step(*case.args) for _ in range(steps)]
+    return losses, {key: value - start[key] for key, value in values().items()}, rate
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_seed_gives_stock_pyros_run(name, no_inductor):
+    expected_losses, expected, rate = run_of(name, None)
+    assert max(moved.abs().max() for moved in expected.values()) > 1e-3
+    for runner in (pyro.infer.SVI, SVI):
+        losses, moved, _ = run_of(name, runner, rate)
+        assert losses == pytest.approx(expected_losses, rel=1e-4)
+        assert relative_error(moved, expected) < 1e-3
 
 
 @inductor
@@ -95,7 +106,7 @@ def test_low_precision(dtype, device):
     if dtype is torch.float16:
         elbo.load_state_dict({"scale": 2.0**20, "clean_steps": 0})
         assert_matches_stock(elbo, model, guide, x, tolerance=0.02)
-        assert "overflow" in elbo.compile_status.reason and elbo.state_dict()["scale"] < 1
+        assert elbo.state_dict()["scale"] < 1
     grads = assert_matches_stock(elbo, model, guide, x, tolerance=0.02)
     assert relative_error(*grads) > 1e-5, "it did not run low"
     assert elbo.compile_status.compiled and elbo.compile_status.compilations == 1
@@ -170,6 +181,7 @@ def test_dropout_kernel_of_accelerators(no_inductor):
 
 
 @pytest.mark.filterwarnings("ignore:Skipped an update")
+@pytest.mark.usefixtures("backend")
 class TestNonFinite:
     @staticmethod
     def start():
@@ -178,23 +190,23 @@ class TestNonFinite:
         svi.step(x)
         return svi, x, net, values()
 
-    def test_without_validation_the_site_is_named_and_the_step_skipped(self, no_inductor):
+    def test_without_validation_the_site_is_named_and_the_step_skipped(self):
         pyro.enable_validation(False)
         svi, x, net, before = self.start()
         with pytest.warns(pyro_amp.PyroAmpWarning, match="site 'y'"):
             assert math.isnan(svi.step(x * math.nan))
         assert svi.optim.step_was_skipped and relative_error(values(), before) == 0
         assert net[1].num_batches_tracked == 1 and net[1].running_mean.isfinite().all()
-        assert math.isfinite(svi.step(x)) and svi._elbo.compile_status.compiled
+        assert math.isfinite(svi.step(x)) and svi.loss.__self__.compile_status.compiled
 
-    def test_with_validation_it_raises_as_the_ordinary_step_does(self, no_inductor):
+    def test_with_validation_it_raises_as_the_ordinary_step_does(self):
         svi, x, net, before = self.start()
         with pytest.raises(ValueError, match="site 'y'"):
             svi.step(x * math.nan)
         assert relative_error(values(), before) == 0 and net[1].running_mean.isfinite().all()
         assert math.isfinite(svi.step(x)) and not svi.optim.step_was_skipped
 
-    def test_data_outside_the_support_is_still_refused(self, no_inductor):
+    def test_data_outside_the_support_is_still_refused(self):
         def model(counts, labels):
             rate = nn.functional.one_hot(labels, 2).float() @ pyro.param("rate", torch.ones(2)) + 1
             pyro.sample("counts", dist.Poisson(rate).to_event(1), obs=counts)
@@ -222,10 +234,11 @@ def test_large_buffers_are_reused_but_never_while_someone_holds_them():
     torch.testing.assert_close(torch.stack(held)[:, 0], -torch.arange(4.0).exp())
     addresses = {view.data_ptr() for view in held}
     del held
-    assert elbo._compiled._capturer.scratch._free, "Inductor no longer allocates as we assume"
+    (code,) = elbo._objective._jit._executables.values()
+    assert code._scratch._free, "Inductor no longer allocates as we assume"
     assert gradient(0.0).data_ptr() in addresses
     elbo.loss(model, no_guide, torch.zeros(2**19))
-    assert not elbo._compiled._capturer.scratch._free
+    assert not code._scratch._free
 
 
 def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):

@@ -19,7 +19,8 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 from pyro_amp import SVI, AmpTraceELBO, CompileError, PyroAmpWarning, keep_float32
-from pyro_amp.jit.capture import MOST_COMPILATIONS
+from pyro_amp.jit.backends.replay import REPLAY
+from pyro_amp.jit.function import MOST_COMPILATIONS
 from pyro_amp.optim import SGD
 from tests.helpers import assert_matches_stock, no_guide, run_python, store
 from tests.zoo import regression, regression_data
@@ -208,7 +209,7 @@ def test_scratch_attributes_are_no_obstacle(check):
 
 
 def _branch(state):
-    pull(2.0 if pyro.param("p", torch.ones(2)).sum() > 0 else 3.0)
+    pull(pyro.param("p", torch.ones(2)).sum().item())
 
 
 def _counter(state):
@@ -257,7 +258,7 @@ def test_what_cannot_be_compiled_runs_the_ordinary_way(cause, no_inductor):
 
 def test_a_model_that_fetches_its_own_batches(no_inductor):
     batches = iter(torch.rand(50, 2))
-    with pytest.warns(PyroAmpWarning, match="did different things"):
+    with pytest.warns(PyroAmpWarning, match="disagrees"):
         AmpTraceELBO(compile=True).loss_and_grads(lambda: pull(next(batches)), no_guide)
 
 
@@ -297,10 +298,14 @@ def test_outer_handlers_and_differentiable_loss(no_inductor):
 
 
 def test_a_wrong_compilation_is_not_used(monkeypatch):
-    def miscompile(built):
-        return lambda *inputs: [1.1 * output for output in built.main(*inputs)]
+    def miscompile(graph):
+        code = REPLAY.compile(graph)
+        return types.SimpleNamespace(
+            run=lambda inputs: (0, [1.1 * output for output in code.run(inputs)[1]]),
+            release_memory=code.release_memory,
+        )
 
-    monkeypatch.setattr("pyro_amp.jit.backend.compile_main", miscompile)
+    monkeypatch.setattr("pyro_amp.jit.program.BACKEND", REPLAY._replace(compile=miscompile))
     with pytest.warns(PyroAmpWarning, match="disagrees"):
         assert_matches_stock(AmpTraceELBO(compile=True), pull, no_guide, 3.0)
 

@@ -32,15 +32,12 @@ class Scratch:
     def release(self) -> None:
         self._free.clear()
 
-    def serving(self, function: Callable) -> Callable:
-        def call(*args: Any) -> Any:
-            _active.scratch = self
-            try:
-                return function(*args)
-            finally:
-                _active.scratch = None
-
-        return call
+    def serve(self, function: Callable, args: list) -> Any:
+        _active.scratch = self
+        try:
+            return function(*args)
+        finally:
+            _active.scratch = None
 
     def lend(self, size: int, dtype: torch.dtype) -> Tensor:
         block = self._take(size)

@@ -1,0 +1,1 @@
+"""Ways to run a graph. Each is a `Backend`."""

@@ -1,0 +1,1 @@
+"""torch's own compiler: slow to start, and the best there is for heavy graphs."""

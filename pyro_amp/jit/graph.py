@@ -1,0 +1,110 @@
+"""A run of a function as a list of tensor operations: what every back end is given."""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import IntFlag, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from pyro_amp._internal.nested import find
+
+
+@dataclass(frozen=True, repr=False)
+class Value:
+    """A tensor in the graph. Views of one another have the same `memory`."""
+
+    index: int
+    memory: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def __repr__(self) -> str:
+        return f"v{self.index}"
+
+    def __hash__(self) -> int:
+        return self.index
+
+    @property
+    def layout(self) -> tuple:
+        return self.shape, self.stride, self.dtype, self.device
+
+
+class Operation(NamedTuple):
+    """One call of an ATen operator, with a `Value` in place of each tensor."""
+
+    func: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    result: Any
+    writes: frozenset[int] = frozenset()  # The memories that it changes in place.
+    is_random: bool = False
+
+    @property
+    def operands(self) -> list[Value]:
+        return find(Value, (self.args, *self.kwargs.values()))
+
+    @property
+    def results(self) -> list[Value]:
+        return find(Value, (self.result,))
+
+
+class Flags(IntFlag):
+    """Why a run's results must not be used."""
+
+    NOT_FINITE = auto()
+    ASSUMPTION_MISSED = auto()  # Python would have read another value, and gone another way.
+    BAD_INDEX = auto()
+    TORCH_ERROR = auto()
+
+
+class Check(NamedTuple):
+    """Every element of `value` must equal `expected`, or if that is None, be finite.
+
+    It is about the value once all operations have run.
+    """
+
+    value: Value
+    expected: bool | int | float | None
+
+    @property
+    def flag(self) -> Flags:
+        return Flags.NOT_FINITE if self.expected is None else Flags.ASSUMPTION_MISSED
+
+
+@dataclass
+class Graph:
+    """Run `operations`, and if all `checks` hold, give `outputs`, which share no memory.
+
+    Where a run is flagged, the caller puts back the inputs that it wrote, and the random state.
+    """
+
+    inputs: list[Value] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    # Arguments of lgamma and digamma that had a negative element when recorded.
+    seen_negative: set[Value] = field(default_factory=set)
+
+    @cached_property
+    def written_inputs(self) -> list[int]:
+        """The positions of the inputs that `operations` change."""
+        memories = {memory for op in self.operations for memory in op.writes}
+        return [i for i, value in enumerate(self.inputs) if value.memory in memories]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs that do the same, in any process."""
+        values = [*self.inputs, *(value for op in self.operations for value in op.results)]
+        text = repr(
+            (
+                [(v.index, v.memory, v.layout) for v in values],
+                [(str(op.func), *op[1:4]) for op in self.operations],
+                (len(self.inputs), self.checks, self.outputs),
+                sorted(value.index for value in self.seen_negative),
+            )
+        )
+        return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,62 @@
+"""Nested arguments and results as leaves, each known by the Python expression that reads it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+Visitor = Callable[[str, Any], Any]
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not callable(value) and hasattr(value, "__dict__")
+
+
+def parts(value: Any) -> dict[Any, Any] | None:
+    """What a dict, list, tuple or dataclass holds. None for anything else, which is a leaf."""
+    if isinstance(value, dict):
+        return value if all(type(key) in (str, int) for key in value) else None
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return dict(enumerate(value))
+    return vars(value) if _is_record(value) else None
+
+
+def _like(model: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(model, list | tuple):
+        return getattr(model, "_make", type(model))(items.values())
+    result = copy.copy(model)
+    for key, item in items.items():
+        (result if isinstance(model, dict) else vars(result))[key] = item
+    return result
+
+
+def rebuild(path: str, value: Any, leaf: Visitor, branch: Visitor | None = None) -> Any:
+    """A copy of `value` with each leaf replaced by `leaf(path, it)`. `branch` sees the rest."""
+    if (items := parts(value)) is None:
+        return leaf(path, value)
+    if branch:
+        branch(path, value)
+    prefix = f"{path}.__dict__" if _is_record(value) else path
+    return _like(value, {k: rebuild(f"{prefix}[{k!r}]", v, leaf, branch) for k, v in items.items()})
+
+
+def leaves(path: str, value: Any, branch: Visitor | None = None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    rebuild(path, value, found.setdefault, branch)
+    return found
+
+
+class Slot(int):
+    """Stands in a template for the item at this position."""
+
+
+def filler(template: Any) -> Callable[[list], Any] | None:
+    """A function that makes `template` with its slots filled from a list; None if it has none."""
+    if isinstance(template, Slot):
+        return itemgetter(template)
+    items = parts(template) or {}
+    fillers = [(key, fill) for key, item in items.items() if (fill := filler(item))]
+    if not fillers:
+        return None
+    return lambda values: _like(template, items | {key: fill(values) for key, fill in fillers})

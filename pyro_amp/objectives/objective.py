@@ -1,0 +1,176 @@
+"""How a loss is evaluated: in which precision, how often, and whether compiled."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.infer.util import torch_item
+from pyro.poutine import Trace
+from torch import Tensor
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal import random_state
+from pyro_amp._internal.params import ParamCollector
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp._internal.warnings import warn
+from pyro_amp.jit import CompileStatus, Jit, Refusal, is_recording
+from pyro_amp.objectives import compiling
+from pyro_amp.objectives.faults import first_fault
+from pyro_amp.objectives.passes import LossCall, without_autocast
+from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.objectives.separate import Pass, separate_pass
+from pyro_amp.precision.devices import float16_is_possible
+from pyro_amp.precision.loss_scale import LossScale
+from pyro_amp.precision.policy import Policy
+from pyro_amp.precision.rounding import coarse_site
+
+
+class Objective:
+    """The state and the machinery behind one loss object."""
+
+    def __init__(self, loss_scale: LossScale | None = None) -> None:
+        self.loss_scale = loss_scale or LossScale()
+        self._jit = Jit(self._pass, compiling.PYRO, must_be_finite=True)
+        self._passes = 0
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple:
+        """Compiled code stays behind; a copy compiles again, from the cache."""
+        return Objective, (self.loss_scale,)
+
+    @property
+    def status(self) -> CompileStatus:
+        return self._jit.status
+
+    def note_uncompiled(self, call: LossCall, refusal: Refusal) -> None:
+        self._jit.strict = call.elbo.compile == "strict"
+        self._jit.report(refusal)
+
+    def evaluate(self, call: LossCall) -> tuple[Any, Any]:
+        """The loss and its surrogate."""
+
+        def attempt(policy: Policy) -> tuple[Any, Any]:
+            terms = [call.terms(*pair) for pair in call.traces(policy, self._advise)]
+            return sum(loss for loss, _ in terms), sum(surrogate for _, surrogate in terms)
+
+        self._jit.release_memory()
+        with without_autocast():
+            if not _may_use_float16(call):
+                return attempt(call.policy())
+            with Sandbox() as sandbox, call.surviving_float16() as policy:
+                terms = attempt(policy)
+                if not policy.used_float16 or math.isfinite(torch_item(terms[0])):
+                    sandbox.keep()
+                    return terms
+            terms = attempt(Policy(torch.float32))
+        self._note_redone(terms[0])
+        return terms
+
+    def step(self, call: LossCall, plate: str | None = None) -> StepResult:
+        """Add true gradients to `.grad`. The result has the rows of `plate`, if one is named."""
+        if upstream.any_autocast_enabled():
+            with without_autocast():
+                return self.step(call, plate)
+        if _may_use_float16(call):
+            return self._step_in_float16(call, plate)
+        if call.elbo.compile:
+            return self._deliver(call, self._separately(call, plate, None))
+        with ParamCollector() as collector:
+            loss = call.backward(call.policy(), inspect=self._advise)
+        return StepResult(float(torch_item(loss)), collector.params, plates=collector.plates)
+
+    def _pass(
+        self, model: Callable, guide: Callable, call: LossCall, plate: str | None, scale: Any
+    ) -> Pass:
+        """The compiler remembers a refusal by the callables that come first."""
+        return separate_pass(call, plate, scale, self._advise)
+
+    def _separately(self, call: LossCall, plate: str | None, scale: float | None) -> Pass:
+        args = call.model, call.guide, call, plate, scale
+        if not call.elbo.compile:
+            return self._pass(*args)
+        jit = self._jit
+        jit.strict = call.elbo.compile == "strict"
+        if refusal := compiling.obstacle():
+            return jit.run_ordinary(refusal, *args)
+        start = random_state.torch_state()
+        try:
+            result = jit(*args)
+        except ValueError as error:  # Validation names a distribution's argument, not its site.
+            error.add_note(f"pyro_amp: {_fault(call, start)}.")
+            raise
+        if jit.reason is None:
+            compiling.report_params(result.usage.params)
+        elif scale is None and not result.is_finite():
+            self._warn_once("fault", f"A step was not finite: {_fault(call, start)}.")
+        return result
+
+    def _deliver(self, call: LossCall, result: Pass) -> StepResult:
+        is_checked = result.deliver() and call.elbo.compile and self._jit.reason is None
+        outcome = Outcome.FINITE if is_checked else Outcome.UNCHECKED
+        return StepResult(
+            float(torch_item(result.loss)), result.usage.params, outcome, result.plates
+        )
+
+    def _step_in_float16(self, call: LossCall, plate: str | None) -> StepResult:
+        """Lower the loss scale until the gradients fit. If the loss does not, use float32."""
+        for scale in self.loss_scale.candidates():
+            with Sandbox() as sandbox:
+                result = self._separately(call, plate, scale)
+                is_checked = call.elbo.compile and self._jit.reason is None
+                if not result.usage.used_float16 or is_checked or result.is_finite():
+                    if result.usage.used_float16:
+                        self.loss_scale.worked_at(scale)
+                    sandbox.keep()
+                    return self._deliver(call, result)
+            if not math.isfinite(torch_item(result.loss)):
+                break
+        result = separate_pass(call, plate, None, self._advise, torch.float32)
+        self._note_redone(result.loss)
+        return self._deliver(call, result)
+
+    def _note_redone(self, loss: Any) -> None:
+        if math.isfinite(torch_item(loss)):
+            self._warn_once(
+                "overflow",
+                "float16 could not hold this step, so it was redone in float32, which is slower. "
+                "Standardise large inputs, wrap the layer in keep_float32, or use bfloat16.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def _advise(self, policy: Policy, model_trace: Trace, guide_trace: Trace) -> None:
+        if is_recording():
+            return
+        for device in policy.slow_devices:
+            self._warn_once(
+                "device",
+                f"Layers run in float32: this {device.type} device has no fast low-precision "
+                "arithmetic. Pass dtype=torch.float32 to say that you expect this.",
+            )
+        self._passes += 1
+        is_due = self._passes.bit_count() == 1 or self._passes % 1024 == 0  # It costs a sync.
+        for dtype in set(policy.lowered.values()) if is_due or self._jit.reason is None else ():
+            if site := coarse_site(model_trace, dtype):
+                self._warn_once(
+                    "rounding",
+                    f"The location of site {site!r} comes from a {dtype} layer, whose rounding is "
+                    "as large as the site's scale. Wrap that layer in keep_float32; "
+                    "pyro_amp.audit names it.",
+                )
+
+
+def _may_use_float16(call: LossCall) -> bool:
+    dtype = call.elbo.dtype
+    return dtype is torch.float16 or (dtype is None and float16_is_possible())
+
+
+def _fault(call: LossCall, start: dict[str, Tensor]) -> str:
+    with poutine.block():
+        fault = first_fault(lambda: list(call.traces(call.policy())), start)
+    return fault or "no single site is non-finite"

@@ -1,0 +1,130 @@
+"""One forward and backward pass of a loss. The same code runs ordinarily and is recorded."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from pyro.infer import TraceEnum_ELBO
+from pyro.infer.util import is_validation_enabled
+from pyro.poutine import Trace
+from torch import Tensor
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.gradients import GradientStash
+from pyro_amp._internal.params import leaf_of
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit import is_recording
+from pyro_amp.precision.devices import LOW_DTYPES
+from pyro_amp.precision.policy import Policy, half_parameter_error
+
+Inspector = Callable[[Policy, Trace, Trace], object]  # Is shown each particle.
+
+
+def _ignore(*particle: Any) -> None:
+    pass
+
+
+class LossCall(NamedTuple):
+    """An ELBO with the model, guide and arguments of one step."""
+
+    elbo: Any
+    model: Callable
+    guide: Callable
+    args: tuple
+    kwargs: dict[str, Any]
+
+    def policy(self, **options: Any) -> Policy:
+        return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)
+
+    @contextmanager
+    def surviving_float16(self, dtype: torch.dtype | None = None) -> Iterator[Policy]:
+        """Gives a policy, and swallows any error once that has used float16."""
+        # Validation would complain of the NaN that follows an overflow, so the policy stops first.
+        policy = Policy(dtype) if dtype else self.policy(check_overflow=is_validation_enabled())
+        try:
+            yield policy
+        except Exception:
+            if not policy.used_float16:
+                raise
+
+    def traces(self, policy: Policy, inspect: Inspector = _ignore) -> Iterator[tuple[Trace, Trace]]:
+        """Each particle's traces. The policy is off in between, and so during backward."""
+        pairs = iter(upstream.particle_traces(*self))
+        while True:
+            try:
+                with policy:
+                    pair = next(pairs, None)
+            except RuntimeError:  # Perhaps a kernel that half precision lacks.
+                _refuse_half(upstream.stored_params())
+                raise
+            if pair is None:
+                return
+            for trace in pair:
+                sites = trace.nodes.items()
+                _refuse_half({k: leaf_of(v["value"]) for k, v in sites if v["type"] == "param"})
+            inspect(policy, *pair)
+            yield pair
+
+    def terms(self, model_trace: Trace, guide_trace: Trace) -> tuple[Any, Any]:
+        """A particle's share of the loss, and of the surrogate."""
+        loss, surrogate = upstream.particle_terms(self.elbo, model_trace, guide_trace)
+        loss = loss.detach() if isinstance(loss, Tensor) else loss
+        count = self.elbo.num_particles
+        return (loss, surrogate) if count == 1 else (loss / count, surrogate / count)
+
+    def backward(
+        self,
+        policy: Policy,
+        scale: Any = None,
+        stash: GradientStash | None = None,
+        inspect: Inspector = _ignore,
+    ) -> Any:
+        """Add the gradients to `.grad`, or keep them apart in `stash`, and return the loss.
+
+        `scale` multiplies the loss if float16 is used, and never reaches the gradients.
+        """
+        # The branches of a sequential enumeration share their first part.
+        retain = self.elbo.retain_graph or isinstance(self.elbo, TraceEnum_ELBO)
+        if scale is not None:  # A second try must get through the graph behind an argument again.
+            arguments = upstream.tree_leaves((self.args, self.kwargs))
+            retain = retain or any(getattr(value, "grad_fn", None) for value in arguments)
+        total: Any = 0.0
+        is_scaled = None
+        with Sandbox(random=False, buffers="statistics") as statistics:
+            for pair in self.traces(policy, inspect):
+                loss, surrogate = self.terms(*pair)
+                total = total + loss
+                has_params = any(
+                    s["type"] == "param" for trace in pair for s in trace.nodes.values()
+                )
+                if has_params and getattr(surrogate, "requires_grad", False):
+                    if is_scaled is None:
+                        is_scaled = scale is not None and policy.used_float16
+                    if stash is not None:
+                        stash.hold_all(surrogate, policy.modules)
+                    (surrogate * scale if is_scaled else surrogate).backward(retain_graph=retain)
+            # One bad batch would leave NaN in running statistics for good.
+            if is_recording() or math.isfinite(total):
+                statistics.keep()
+        if is_scaled and stash is not None:
+            stash.scale(1 / scale)
+        return total
+
+
+def _refuse_half(params: dict[str, Tensor]) -> None:
+    for name, param in params.items():
+        if param.dtype in LOW_DTYPES and param.requires_grad:
+            raise half_parameter_error(name, param.dtype)
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Undo an autocast around the training loop, which would lower what must stay float32."""
+    with ExitStack() as stack:
+        if upstream.any_autocast_enabled():
+            for device_type in ("cpu", "cuda", "mps", "xpu"):
+                if torch.is_autocast_enabled(device_type):
+                    stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield

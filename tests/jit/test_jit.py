@@ -1,0 +1,70 @@
+"""The compiler on plain torch functions, against the functions themselves."""
+
+import pytest
+import torch
+from torch import nn
+
+from pyro_amp import CompileError, PyroAmpWarning
+from pyro_amp.jit import Jit
+
+
+def assert_same(jit, function, *args, seed=0):
+    results = []
+    for run in (function, jit):
+        torch.manual_seed(seed)
+        results.append((run(*args), torch.get_rng_state()))
+    torch.testing.assert_close(*results)
+
+
+def test_values_gradients_and_noise(backend):
+    net = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.3), nn.Tanh(), nn.Linear(4, 1))
+
+    def function(batch, weight):
+        loss = (net(batch["x"]) + torch.randn(5, 1)).square().sum() * weight
+        return {"loss": loss.detach(), "grads": torch.autograd.grad(loss, list(net.parameters()))}
+
+    jit = Jit(function, strict=True)
+    for step in range(10):
+        assert_same(jit, function, {"x": torch.randn(5, 3)}, 0.5 + step, seed=step)
+    assert jit.status.compiled and jit.status.compilations == 1
+
+
+def test_the_python_does_not_run_again(no_inductor, capsys):
+    jit = Jit(lambda x: (print("called"), x.exp())[1], strict=True)
+    jit(torch.ones(2))
+    capsys.readouterr()
+    assert jit(torch.zeros(2)).tolist() == [1, 1] and not capsys.readouterr().out
+
+
+def test_a_missed_assumption_takes_back_writes_and_draws(no_inductor):
+    def function(x, total):
+        total += torch.rand(())
+        return x + total if x.sum() > 0 else x - total
+
+    jit, totals = Jit(function, strict=True), torch.zeros(2)
+    for step, sign in enumerate([1, 1, -1, 1, -1, -1]):
+        results = []
+        for run, total in zip((function, jit), totals):
+            torch.manual_seed(step)
+            results.append(run(sign * torch.ones(2), total))
+        torch.testing.assert_close(*results)
+    assert totals[0] == totals[1] and jit.status.compilations == 2
+
+
+def test_results_share_no_memory_with_inputs_or_each_other(no_inductor):
+    jit, x = Jit(lambda x: (x[1:], (y := x * 2), y, x * 2), strict=True), torch.ones(3)
+    jit(x)
+    results = jit(x)
+    assert len({t.untyped_storage().data_ptr() for t in (x, *results)}) == 5
+
+
+def test_a_refusal_warns_once_or_raises(no_inductor):
+    def function(x):
+        return torch.from_numpy(x.numpy() + 1)
+
+    with pytest.warns(PyroAmpWarning, match="NumPy") as caught:
+        jit = Jit(function)
+        assert [jit(torch.full((), float(n)).view(1)).item() for n in range(3)] == [1, 2, 3]
+    assert len(caught) == 1
+    with pytest.raises(CompileError):
+        Jit(function, strict=True)(torch.ones(1))
