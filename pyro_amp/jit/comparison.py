@@ -21,17 +21,16 @@ class Observation(NamedTuple):
     leaves: dict[str, Any]  # Of its result, and copies of the inputs that it wrote to.
     random: dict[str, Tensor]
 
-    @classmethod
-    def after(cls, result: Any, program: Program, inputs: list[Tensor]) -> "Observation":
-        written = [inputs[index].detach().clone() for index in program.graph.written_inputs]
-        leaves = structure.leaves("result", result) | structure.leaves("written", written)
-        return cls(leaves, random_state.torch_state())
+
+def observe(result: Any, program: Program, inputs: list[Tensor]) -> Observation:
+    written = [inputs[index].detach().clone() for index in program.graph.written_inputs]
+    return Observation(structure.leaves("", (result, written)), random_state.torch_state())
 
 
 def trial(run: Callable[[], Any], program: Program, inputs: list[Tensor]) -> Observation:
     with Sandbox() as sandbox:
         sandbox.save(inputs[index] for index in program.graph.written_inputs)
-        return Observation.after(run(), program, inputs)
+        return observe(run(), program, inputs)
 
 
 def _distance(first: Any, second: Any) -> float:

@@ -11,7 +11,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import structure
 from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.comparison import Observation, difference, trial
+from pyro_amp.jit.comparison import difference, observe, trial
 from pyro_amp.jit.observer import Observer
 from pyro_amp.jit.program import Program, compile_graph
 from pyro_amp.jit.recording import Host, Recording, is_output, record
@@ -63,7 +63,7 @@ class Jit:
         must_be_finite: bool = False,
     ) -> None:
         self._function, self._host = function, host
-        self.strict, self._must_be_finite = strict, must_be_finite
+        self.strict, self._finite = strict, must_be_finite
         self.reason: str | None = "no step has run yet"  # Why the last call was not compiled.
         self._programs: list[Program] = []
         self._executables: dict[str, Executable] = {}
@@ -142,7 +142,7 @@ class Jit:
 
     def _is_usable(self, result: Any) -> bool:
         outputs = filter(is_output, structure.leaves("", result).values())
-        return not self._must_be_finite or all_finite([t.detach() for t in outputs])
+        return not self._finite or all_finite([t.detach() for t in outputs])
 
     def _capture(self, args: tuple) -> Any:
         """Call it the ordinary way, which validates and creates lazy state; then record."""
@@ -162,7 +162,7 @@ class Jit:
                 raise Refusal("the model's state cannot be watched for changes", "Simplify it.")
             # Use the program already, or a resumed run would differ from an unbroken one.
             if all(first.has_saved(inputs[index]) for index in program.graph.written_inputs):
-                expected = Observation.after(result, program, inputs)
+                expected = observe(result, program, inputs)
                 with Sandbox(buffers=None) as redo:
                     redo.save(first.saved())
                     first.roll_back()
@@ -210,9 +210,7 @@ class Jit:
         """With as many changing numbers as inputs as the function will put up with."""
 
         def attempt(variables: set[Hashable]) -> Recording:
-            return record(
-                self._function, args, observer, self._host, variables, self._must_be_finite
-            )
+            return record(self._function, args, observer, self._host, variables, self._finite)
 
         floats = {p for p, v in structure.leaves("args", args).items() if is_float(v)}
         wanted = (self._varying | floats) - self._must_bake

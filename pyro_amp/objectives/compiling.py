@@ -11,7 +11,6 @@ import torch
 from pyro.infer import TraceEnum_ELBO
 from pyro.infer.util import Dice
 from pyro.poutine.trace_messenger import TraceMessenger
-from pyro.poutine.util import is_validation_enabled as handlers_validate
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -20,14 +19,11 @@ from pyro_amp.jit import Host, Refusal, is_recording
 from pyro_amp.objectives.passes import LossCall
 from pyro_amp.precision.keep import regions
 
+_VALIDATING = pyro.distributions, pyro.infer, pyro.poutine.util
+
 
 def _settings() -> tuple:
-    return (
-        pyro.distributions.is_validation_enabled(),
-        pyro.infer.is_validation_enabled(),
-        handlers_validate(),
-        regions.depth > 0,
-    )
+    return *(part.is_validation_enabled() for part in _VALIDATING), regions.depth > 0
 
 
 PYRO = Host(_settings, lambda: [stored_params(), stored_constraints()])

@@ -102,7 +102,7 @@ class Objective:
             error.add_note(f"pyro_amp: {_fault(call, start)}.")
             raise
         if jit.reason is None:
-            compiling.report_params(result.usage.params)
+            compiling.report_params(result.params)
         elif scale is None and not result.is_finite():
             self._warn_once("fault", f"A step was not finite: {_fault(call, start)}.")
         return result
@@ -110,9 +110,7 @@ class Objective:
     def _deliver(self, call: LossCall, result: Pass) -> StepResult:
         is_checked = result.deliver() and call.elbo.compile and self._jit.reason is None
         outcome = Outcome.FINITE if is_checked else Outcome.UNCHECKED
-        return StepResult(
-            float(torch_item(result.loss)), result.usage.params, outcome, result.plates
-        )
+        return StepResult(float(torch_item(result.loss)), result.params, outcome, result.plates)
 
     def _step_in_float16(self, call: LossCall, plate: str | None) -> StepResult:
         """Lower the loss scale until the gradients fit. If the loss does not, use float32."""
@@ -120,8 +118,8 @@ class Objective:
             with Sandbox() as sandbox:
                 result = self._separately(call, plate, scale)
                 is_checked = call.elbo.compile and self._jit.reason is None
-                if not result.usage.used_float16 or is_checked or result.is_finite():
-                    if result.usage.used_float16:
+                if not result.used_float16 or is_checked or result.is_finite():
+                    if result.used_float16:
                         self.loss_scale.worked_at(scale)
                     sandbox.keep()
                     return self._deliver(call, result)

@@ -22,10 +22,6 @@ from pyro_amp.precision.policy import Policy, half_parameter_error
 Inspector = Callable[[Policy, Trace, Trace], object]  # Is shown each particle.
 
 
-def _ignore(*particle: Any) -> None:
-    pass
-
-
 class LossCall(NamedTuple):
     """An ELBO with the model, guide and arguments of one step."""
 
@@ -49,7 +45,9 @@ class LossCall(NamedTuple):
             if not policy.used_float16:
                 raise
 
-    def traces(self, policy: Policy, inspect: Inspector = _ignore) -> Iterator[tuple[Trace, Trace]]:
+    def traces(
+        self, policy: Policy, inspect: Inspector | None = None
+    ) -> Iterator[tuple[Trace, Trace]]:
         """Each particle's traces. The policy is off in between, and so during backward."""
         pairs = iter(upstream.particle_traces(*self))
         while True:
@@ -64,7 +62,8 @@ class LossCall(NamedTuple):
             for trace in pair:
                 sites = trace.nodes.items()
                 _refuse_half({k: leaf_of(v["value"]) for k, v in sites if v["type"] == "param"})
-            inspect(policy, *pair)
+            if inspect is not None:
+                inspect(policy, *pair)
             yield pair
 
     def terms(self, model_trace: Trace, guide_trace: Trace) -> tuple[Any, Any]:
@@ -79,7 +78,7 @@ class LossCall(NamedTuple):
         policy: Policy,
         scale: Any = None,
         stash: GradientStash | None = None,
-        inspect: Inspector = _ignore,
+        inspect: Inspector | None = None,
     ) -> Any:
         """Add the gradients to `.grad`, or keep them apart in `stash`, and return the loss.
 

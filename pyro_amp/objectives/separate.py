@@ -15,18 +15,12 @@ from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, LossCall
 
 
-class Usage(NamedTuple):
-    """What a pass used. It is the same for every run of one graph."""
-
-    params: dict[str, Tensor]
-    leaves: list[Tensor]  # One for each gradient.
-    used_float16: bool
-
-
 class Pass(NamedTuple):
     loss: Any
     gradients: dict[str, Tensor]
-    usage: Usage
+    leaves: list[Tensor]  # One for each gradient.
+    params: dict[str, Tensor]
+    used_float16: bool
     plates: dict[str, tuple[int, Tensor]]
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
 
@@ -35,9 +29,8 @@ class Pass(NamedTuple):
 
     def deliver(self) -> bool:
         """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
-        usage = self.usage
-        is_plain = all(p.grad is None for p in usage.params.values())
-        for leaf, grad in zip(usage.leaves, self.gradients.values()):
+        is_plain = all(p.grad is None for p in self.params.values())
+        for leaf, grad in zip(self.leaves, self.gradients.values()):
             accumulate(leaf, grad)
         for leaf, dim, rows in self.subsampled:
             upstream.subsample_marks(leaf)[dim] = rows
@@ -67,7 +60,9 @@ def separate_pass(
     return Pass(
         torch.as_tensor(loss),
         gradients,
-        Usage(collector.params, leaves, policy.used_float16),
+        leaves,
+        collector.params,
+        policy.used_float16,
         {name: rows for name, rows in collector.plates.items() if name == plate},
         [
             (leaf, dim, rows)
