@@ -62,7 +62,7 @@ def local_params():
 @pytest.fixture
 def no_inductor(monkeypatch):
     """Runs captured graphs as they are, for tests of capture and guards."""
-    monkeypatch.setattr("pyro_amp.jit.program.BACKEND", REPLAY)
+    monkeypatch.setattr("pyro_amp.jit.tiers.BACKEND", REPLAY)
 
 
 @pytest.fixture(params=["replay", pytest.param("inductor", marks=pytest.mark.inductor)])

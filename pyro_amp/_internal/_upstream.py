@@ -73,8 +73,9 @@ class DispatchMode(TorchDispatchMode):
         return False  # True would import Dynamo, which takes seconds.
 
 
-# What `.item()` and a failed Cholesky reach a dispatch mode as.
+# What `.item()`, a distribution's validation and a failed Cholesky reach a dispatch mode as.
 read_scalar = torch.ops.aten._local_scalar_dense.default
+is_all_true = torch.ops.aten._is_all_true.default
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default
 dispatch_modes = _get_current_dispatch_mode_stack
 without_function_modes = torch._C.DisableTorchFunction
@@ -118,6 +119,11 @@ def inductor_has_option(name: str) -> bool:
 def schema(operator: Any) -> Any:
     """An operator's signature, which says what it writes to."""
     return operator._schema
+
+
+def operator_kernel(operator: Any) -> Callable:
+    """Calls an operator without a Python frame in between."""
+    return operator._op
 
 
 @cache

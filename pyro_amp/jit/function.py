@@ -12,11 +12,12 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import structure
 from pyro_amp.jit.backends.base import Executable
 from pyro_amp.jit.comparison import difference, observe, trial
+from pyro_amp.jit.numbers import is_float, is_number
 from pyro_amp.jit.observer import Observer
-from pyro_amp.jit.program import Program, compile_graph
+from pyro_amp.jit.program import Program
 from pyro_amp.jit.recording import Host, Recording, is_output, record
 from pyro_amp.jit.refusal import CompileError, Refusal, summary
-from pyro_amp.jit.snapshot import is_float, is_number
+from pyro_amp.jit.tiers import compile_graph
 
 MOST_PROGRAMS, MOST_COMPILATIONS = 16, 8
 # Capturing costs tens of ordinary calls even when nothing needs compiling, so it is rationed.

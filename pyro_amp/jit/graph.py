@@ -1,6 +1,7 @@
 """A run of a function as a list of tensor operations: what every back end is given."""
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 from enum import IntFlag, auto
 from functools import cached_property
@@ -13,10 +14,15 @@ from pyro_amp._internal.nested import find
 
 @dataclass(frozen=True, repr=False)
 class Value:
-    """A tensor in the graph. Views of one another have the same `memory`."""
+    """A tensor in the graph.
+
+    Views of one another have the same `memory`, which is the `index` of the first of them: an
+    input or an operation's new result. `offset` counts elements from where that one starts.
+    """
 
     index: int
     memory: int
+    offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -27,6 +33,10 @@ class Value:
 
     def __hash__(self) -> int:
         return self.index
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def layout(self) -> tuple:
@@ -50,6 +60,12 @@ class Operation(NamedTuple):
     @property
     def results(self) -> list[Value]:
         return find(Value, (self.result,))
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it computes nothing, so that its results' layouts tell all."""
+        results = self.results
+        return bool(results) and not self.writes and all(v.memory != v.index for v in results)
 
 
 class Flags(IntFlag):
@@ -77,14 +93,17 @@ class Check(NamedTuple):
 
 @dataclass
 class Graph:
-    """Run `operations`, and if all `checks` hold, give `outputs`, which share no memory.
+    """Run `operations`; if all `checks` hold, run `effects` too, and give `outputs`.
 
-    Where a run is flagged, the caller puts back the inputs that it wrote, and the random state.
+    Both lists may write to inputs. Where a run is flagged, the caller puts back what `operations`
+    wrote, and the random state. Effects, such as an optimizer's update, draw nothing, cannot fail
+    and write to no output. Each output has a memory of its own, which is not an input's.
     """
 
     inputs: list[Value] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    effects: list[Operation] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     # Arguments of lgamma and digamma that had a negative element when recorded.
     seen_negative: set[Value] = field(default_factory=set)
@@ -98,12 +117,13 @@ class Graph:
     @cached_property
     def digest(self) -> str:
         """Equal for graphs that do the same, in any process."""
-        values = [*self.inputs, *(value for op in self.operations for value in op.results)]
+        steps = [*self.operations, *self.effects]
+        values = [*self.inputs, *(value for op in steps for value in op.results)]
         text = repr(
             (
-                [(v.index, v.memory, v.layout) for v in values],
-                [(str(op.func), *op[1:4]) for op in self.operations],
-                (len(self.inputs), self.checks, self.outputs),
+                [(v.index, v.memory, v.offset, v.layout) for v in values],
+                [(str(op.func), *op[1:4]) for op in steps],
+                (len(self.inputs), len(self.effects), self.checks, self.outputs),
                 sorted(value.index for value in self.seen_negative),
             )
         )

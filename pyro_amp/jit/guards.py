@@ -14,8 +14,9 @@ from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp.jit import structure
+from pyro_amp.jit.numbers import as_input, is_number
 from pyro_amp.jit.recording import Host, Recording
-from pyro_amp.jit.snapshot import VALUES, address, as_input, is_number, same_value
+from pyro_amp.jit.snapshot import VALUES, address, same_value
 
 # From a call's arguments to the graph's inputs, or to None if the graph is out of date.
 Guard = Callable[[tuple], list[Tensor] | None]
@@ -70,7 +71,7 @@ class _Writer:
         if value.requires_grad:
             self.same(name, value)
             for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
-                self.equal(f"list({name}.{kind} or ())", list(hooks or ()))
+                self.require(f"{'' if hooks else 'not '}{name}.{kind}")
         else:
             self.require(f"type({name}) is {self.constant(type(value))}")
         if torch.nn.parameter.is_lazy(value):

@@ -2,8 +2,18 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
-from pyro_amp.jit.graph import Graph, Operation, Value
+import torch
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.nested import map_leaves
+from pyro_amp.jit.graph import Check, Graph, Operation, Value
+
+aten = torch.ops.aten
+_UNINITIALISED = {aten.empty.memory_format, aten.empty_strided.default}
+# Asking whether a reduction gives this is asking whether every element is this.
+_REDUCTIONS = {aten.all.default: True, upstream.is_all_true: True, aten.any.default: False}
 
 
 def ancestry(
@@ -33,8 +43,74 @@ def ancestry(
     return chosen[::-1]
 
 
+class _Renaming:
+    """Values that turned out to equal earlier ones, and with them their views."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Value] = {}
+        self._memories: dict[int, int] = {}
+
+    def merge(self, later: Value, earlier: Value) -> None:
+        self._values[later.index] = earlier
+        self._memories[later.memory] = earlier.memory
+
+    def __call__(self, value: Value) -> Value:
+        if value.index not in self._values and value.memory in self._memories:
+            self._values[value.index] = replace(value, memory=self._memories[value.memory])
+        return self._values.get(value.index, value)
+
+    def operation(self, op: Operation) -> Operation:
+        args, result = map_leaves(Value, self, (op.args, op.result))
+        kwargs = {key: map_leaves(Value, self, item) for key, item in op.kwargs.items()}
+        return op._replace(args=args, kwargs=kwargs, result=result)
+
+
+def _without_repeats(graph: Graph) -> Graph:
+    """Validation and both sides of an ELBO compute many things twice."""
+    written = {memory for op in graph.operations for memory in op.writes}
+    own = written | {value.memory for value in graph.outputs}
+    rename, operations = _Renaming(), []
+    seen: dict[Any, Operation] = {}
+    for op in map(rename.operation, graph.operations):
+        is_pure = not (op.is_random or op.func in _UNINITIALISED) and bool(op.results)
+        is_pure = is_pure and written.isdisjoint(value.memory for value in op.operands)
+        if is_pure and own.isdisjoint(value.memory for value in op.results):
+            earlier = seen.setdefault((op.func, repr((op.args, op.kwargs))), op)
+            if earlier is not op:
+                for pair in zip(op.results, earlier.results):
+                    rename.merge(*pair)
+                continue
+        operations.append(op)
+    checks = [check._replace(value=rename(check.value)) for check in graph.checks]
+    negative = set(map(rename, graph.seen_negative))
+    return replace(graph, operations=operations, checks=checks, seen_negative=negative)
+
+
+def _direct_checks(graph: Graph) -> list[Check]:
+    """Look through the copies and reductions that led to a value that Python read."""
+    makers = {
+        op.result: (i, op) for i, op in enumerate(graph.operations) if isinstance(op.result, Value)
+    }
+    last_write = {memory: i for i, op in enumerate(graph.operations) for memory in op.writes}
+    checks = []
+    for value, expected in graph.checks:
+        while value in makers:
+            position, op = makers[value]
+            is_reduction = op.func in _REDUCTIONS and _REDUCTIONS[op.func] is expected
+            is_reduction = is_reduction and op.args[0].dtype is torch.bool
+            if not (is_reduction or op.func is aten.clone.default) or value.memory in last_write:
+                break
+            if last_write.get(op.args[0].memory, -1) > position:
+                break
+            value = op.args[0]
+        checks.append(Check(value, expected))
+    return list(dict.fromkeys(checks))
+
+
 def simplified(graph: Graph) -> Graph:
     """The same inputs, results, writes and draws, from fewer operations."""
-    wanted = [*graph.outputs, *(check.value for check in graph.checks)]
+    graph = _without_repeats(graph)
+    checks = _direct_checks(graph)
+    wanted = [*graph.outputs, *(check.value for check in checks)]
     needed = ancestry(graph.operations, wanted, [value.memory for value in graph.inputs])
-    return replace(graph, operations=[graph.operations[i] for i in needed])
+    return replace(graph, operations=[graph.operations[i] for i in needed], checks=checks)

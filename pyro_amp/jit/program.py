@@ -1,8 +1,5 @@
 """One variant of a compiled function: a graph, its guard, and the code that runs it."""
 
-import logging
-import sys
-import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,31 +10,12 @@ from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import set_grad_enabled
 from pyro_amp.jit import structure
 from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.backends.inductor.compiler import INDUCTOR
-from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.guards import write_guard
+from pyro_amp.jit.numbers import is_number
 from pyro_amp.jit.recording import Host, Recording
-from pyro_amp.jit.snapshot import address, is_number, same_value
+from pyro_amp.jit.snapshot import address, same_value
 
 FIRST_CHECK, CHECK_GROWTH, LONGEST_UNCHECKED = 8, 4, 4096
-BACKEND = INDUCTOR
-logger = logging.getLogger("pyro_amp")
-
-
-def _tell(message: str) -> None:
-    """Through logging where that would be seen; a silent minute looks like a hang."""
-    if logger.level or logger.isEnabledFor(logging.INFO):
-        logger.info(message)
-    else:
-        print(f"pyro_amp: {message}", file=sys.stderr, flush=True)
-
-
-def compile_graph(graph: Graph) -> Executable:
-    _tell("compiling the step, which can take a minute...")
-    start = time.perf_counter()
-    executable = BACKEND.compile(graph)
-    _tell(f"compiled in {time.perf_counter() - start:.1f} s")
-    return executable
 
 
 class Program:

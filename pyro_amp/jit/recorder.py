@@ -35,8 +35,10 @@ class Recorder(upstream.DispatchMode):
         self._sandbox = sandbox
         self._count = 0
         self._values: dict[int, tuple[weakref.ref, Value]] = {}  # By the id of the tensor.
-        self._inputs: dict[int, Tensor] = {}  # By memory, as is the next.
+        self._inputs: dict[int, Tensor] = {}  # By memory, as are the next two.
+        self._first_bytes: dict[int, int] = {}
         self._literal: set[int] = set()
+        self._made_here: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
 
     def refuse(self, cause: str, fix: str) -> Refusal:
         """Remembered too, in case the function catches it."""
@@ -51,6 +53,9 @@ class Recorder(upstream.DispatchMode):
         """Whether it is the same in every run."""
         return self.value(tensor).memory in self._literal
 
+    def is_from_outside(self, value: Value) -> bool:
+        return value.memory in self._inputs
+
     def alias(self, tensor: Tensor, value: Value) -> None:
         self._values[id(tensor)] = weakref.ref(tensor), value
 
@@ -58,6 +63,11 @@ class Recorder(upstream.DispatchMode):
         if self.has_seen(tensor):
             return self._values[id(tensor)][1]
         self._check_plain(tensor)
+        if (owner := self._made_here.get(tensor.untyped_storage())) is not None:
+            view = self._name(tensor, owner.memory)  # Made unseen, as by `nn.Parameter(x)`.
+            args = owner, view.shape, view.stride, tensor.storage_offset()
+            self.graph.operations.append(Operation(aten.as_strided.default, args, {}, view))
+            return view
         if tensor.grad_fn is not None:
             raise self.refuse(
                 "the model uses a tensor that carries gradients from outside the step",
@@ -78,7 +88,7 @@ class Recorder(upstream.DispatchMode):
         """A new value that holds what `value` does now. Nothing is computed."""
         self._count += 1
         stride = tuple(math.prod(value.shape[dim + 1 :]) for dim in range(len(value.shape)))
-        copy = Value(self._count, self._count, value.shape, stride, value.dtype, value.device)
+        copy = Value(self._count, self._count, 0, value.shape, stride, value.dtype, value.device)
         self.graph.operations.append(Operation(aten.clone.default, (value,), CONTIGUOUS, copy))
         return copy
 
@@ -88,9 +98,12 @@ class Recorder(upstream.DispatchMode):
 
     def _name(self, tensor: Tensor, memory: int | None) -> Value:
         self._count = index = self._count + 1
+        size = tensor.element_size()
+        start = int(tensor.storage_offset()) * size
         memory = index if memory is None else memory
+        offset = (start - self._first_bytes.setdefault(memory, start)) // size
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-        self.alias(tensor, value := Value(index, memory, *layout))
+        self.alias(tensor, value := Value(index, memory, offset, *layout))
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,8 +182,10 @@ class Recorder(upstream.DispatchMode):
 
     def _name_new(self, tensor: Tensor, memory: int | None, is_literal: bool) -> Value:
         value = self._name(tensor, memory)
-        if memory is None and is_literal:
-            self._literal.add(value.memory)
+        if memory is None:
+            self._made_here[tensor.untyped_storage()] = value
+            if is_literal:
+                self._literal.add(value.memory)
         return value
 
     def _note_writes(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> frozenset[int]:

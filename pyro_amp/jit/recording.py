@@ -12,10 +12,11 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
 from pyro_amp.jit.escapes import Escapes
 from pyro_amp.jit.graph import Check, Graph
+from pyro_amp.jit.numbers import as_input, is_number
 from pyro_amp.jit.observer import Observer
 from pyro_amp.jit.passes import simplified
 from pyro_amp.jit.recorder import Recorder
-from pyro_amp.jit.snapshot import Snapshot, address, as_input, host_randomness, is_number
+from pyro_amp.jit.snapshot import Snapshot, address, host_randomness
 
 
 class Host(NamedTuple):

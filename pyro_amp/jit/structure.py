@@ -31,14 +31,20 @@ def _like(model: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
+def _paths(path: str, value: Any, items: dict[Any, Any]) -> list[str]:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # Python has checked these names.
+        return [f"{path}.{name}" for name in value._fields]
+    return [f"{path}{'.__dict__' if _is_record(value) else ''}[{key!r}]" for key in items]
+
+
 def rebuild(path: str, value: Any, leaf: Visitor, branch: Visitor | None = None) -> Any:
     """A copy of `value` with each leaf replaced by `leaf(path, it)`. `branch` sees the rest."""
     if (items := parts(value)) is None:
         return leaf(path, value)
     if branch:
         branch(path, value)
-    prefix = f"{path}.__dict__" if _is_record(value) else path
-    return _like(value, {k: rebuild(f"{prefix}[{k!r}]", v, leaf, branch) for k, v in items.items()})
+    paths = _paths(path, value, items)
+    return _like(value, {k: rebuild(p, v, leaf, branch) for p, (k, v) in zip(paths, items.items())})
 
 
 def leaves(path: str, value: Any, branch: Visitor | None = None) -> dict[str, Any]:

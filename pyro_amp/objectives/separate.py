@@ -1,6 +1,8 @@
 """A pass whose gradients are kept apart, to be judged or compiled before anyone sees them."""
 
 import math
+from collections.abc import Iterable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +10,8 @@ from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.finite import all_finite
-from pyro_amp._internal.gradients import accumulate
+from pyro_amp._internal.gradients import GradientStash, accumulate
 from pyro_amp._internal.params import ParamCollector
-from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, LossCall
 
@@ -18,8 +19,9 @@ from pyro_amp.objectives.passes import Inspector, LossCall
 class Pass(NamedTuple):
     loss: Any
     gradients: dict[str, Tensor]
-    leaves: list[Tensor]  # One for each gradient.
+    leaves: list[Tensor]  # One for each gradient. One with hooks comes once for each backward.
     params: dict[str, Tensor]
+    has_hooks: bool
     used_float16: bool
     plates: dict[str, tuple[int, Tensor]]
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
@@ -29,26 +31,57 @@ class Pass(NamedTuple):
 
     def deliver(self) -> bool:
         """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
-        is_plain = all(p.grad is None for p in self.params.values())
+        is_plain = not self.has_hooks and all(p.grad is None for p in self.params.values())
         for leaf, grad in zip(self.leaves, self.gradients.values()):
-            accumulate(leaf, grad)
+            if self.has_hooks:
+                leaf.backward(grad)
+            else:
+                accumulate(leaf, grad)
         for leaf, dim, rows in self.subsampled:
             upstream.subsample_marks(leaf)[dim] = rows
         return is_plain
+
+
+class _MutingStash(GradientStash):
+    """Also holds back gradient hooks, which must run once, on true gradients, in Python."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hooks: dict[Tensor, list[tuple[dict, dict]]] = {}
+        self._earlier: list[tuple[Tensor, Tensor]] = []
+
+    def hold(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in self.hooks:  # A hook sees each backward pass apart.
+            if leaf.grad is not None:
+                self._earlier.append((leaf, leaf.grad))
+                leaf.grad = None
+        super().hold(leaves := list(leaves))
+        for leaf in leaves:
+            for hooks in filter(None, upstream.gradient_hooks(leaf)):
+                self.hooks.setdefault(leaf, []).append((hooks, hooks.copy()))
+                hooks.clear()
+
+    def gradients(self) -> list[tuple[Tensor, Tensor]]:
+        return [*self._earlier, *super().gradients()]
+
+    def close(self) -> None:
+        for pairs in self.hooks.values():
+            for hooks, before in pairs:
+                hooks.update(before)
+        self.drop()
 
 
 def separate_pass(
     call: LossCall, plate: str | None, scale: Any, inspect: Inspector, dtype: Any = None
 ) -> Pass:
     """Leaves `.grad` as it was. If float16 fails outright, the loss is infinite."""
-    loss, found = math.inf, []
+    stash, loss, found = _MutingStash(), math.inf, []
     with (
-        Sandbox(random=False, buffers=None) as sandbox,
+        closing(stash),
         call.surviving_float16(dtype) as policy,
         ParamCollector() as collector,
         compiling.recordable(call),
     ):
-        stash = sandbox.gradients
         loss, found = call.backward(policy, scale, stash, inspect), stash.gradients()
     names = {id(leaf): name for name, leaf in collector.params.items()}
     gradients: dict[str, Tensor] = {}
@@ -62,6 +95,7 @@ def separate_pass(
         gradients,
         leaves,
         collector.params,
+        bool(stash.hooks),
         policy.used_float16,
         {name: rows for name, rows in collector.plates.items() if name == plate},
         [

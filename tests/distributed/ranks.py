@@ -349,14 +349,14 @@ def a_dead_rank(folder):
 
 
 def main(rank, folder, size, names):
-    from pyro_amp.jit import program
+    from pyro_amp.jit import tiers
     from pyro_amp.jit.backends.replay import REPLAY
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     limit = datetime.timedelta(seconds=120)
     td.init_process_group("gloo", f"file://{folder}/group{size}", limit, size, rank)
     if not os.environ.get("WITH_INDUCTOR"):
-        program.BACKEND = REPLAY
+        tiers.BACKEND = REPLAY
     warnings.simplefilter("error", UserWarning)
     for name in names:
         pyro.clear_param_store()

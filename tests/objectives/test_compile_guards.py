@@ -305,7 +305,7 @@ def test_a_wrong_compilation_is_not_used(monkeypatch):
             release_memory=code.release_memory,
         )
 
-    monkeypatch.setattr("pyro_amp.jit.program.BACKEND", REPLAY._replace(compile=miscompile))
+    monkeypatch.setattr("pyro_amp.jit.tiers.BACKEND", REPLAY._replace(compile=miscompile))
     with pytest.warns(PyroAmpWarning, match="disagrees"):
         assert_matches_stock(AmpTraceELBO(compile=True), pull, no_guide, 3.0)
 

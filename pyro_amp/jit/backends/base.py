@@ -1,11 +1,12 @@
 """What a back end takes and gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
+from pyro_amp._internal import random_state
 from pyro_amp.jit.graph import Graph
 
 
@@ -16,6 +17,24 @@ class Executable(ABC):
     def run(self, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
         """The `Flags`, and if they are zero, the outputs, which the caller may keep and change."""
 
+    def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
+        """Run up to `count` times, for the effects, and give each run's first output, a number.
+
+        In run `i`, input `k` is `feeds[k][i]`. This stops before a run that would be flagged,
+        with the random state as it then was. The graph must have no `written_inputs`.
+        """
+        inputs, numbers = list(inputs), []
+        for index in range(count):
+            for position, feed in feeds.items():
+                inputs[position] = feed[index]
+            start = random_state.torch_state()
+            flags, outputs = self.run(inputs)
+            if flags:
+                random_state.set_torch_state(start)
+                break
+            numbers.append(outputs[0].item())
+        return numbers
+
     def release_memory(self) -> None:  # noqa: B027
         """Let go of large buffers that are kept between runs."""
 
@@ -25,3 +44,6 @@ class Backend(NamedTuple):
 
     name: str
     compile: Callable[[Graph], Executable]
+    # After about how many runs compiling has paid for itself; infinite for a graph that does not
+    # suit. It may depend on the graph and the thread count, but never on a clock or a cache.
+    break_even: Callable[[Graph], float]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_amp._internal._upstream import operator_kernel
+from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.nested import map_tensors
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.graph import Flags, Graph, Operation, Value
@@ -39,7 +41,7 @@ def as_function(inputs: list[Value], operations: list[Operation], outputs: list[
         if finished := {*op.operands, *op.results} - needed_later:
             lines.append(f"del {', '.join(map(repr, finished))}")
         needed_later.update(op.operands)
-        kernel = text(lstm_for_backward if op.func is LSTM else op.func)
+        kernel = text(lstm_for_backward if op.func is LSTM else operator_kernel(op.func))
         given = [*map(text, op.args), *(f"{key}={text(v)}" for key, v in op.kwargs.items())]
         if isinstance(op.result, list | tuple):
             target = f"[{', '.join(repr(v) if isinstance(v, Value) else '_' for v in op.result)}]"
@@ -52,23 +54,45 @@ def as_function(inputs: list[Value], operations: list[Operation], outputs: list[
     return constants.pop("replay")
 
 
+class Effects:
+    """A graph's effects through torch, given the tensors of `needs` and then of the inputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        known = {*graph.inputs, *(value for op in graph.effects for value in op.results)}
+        used = dict.fromkeys(value for op in graph.effects for value in op.operands)
+        self.needs = [value for value in used if value not in known]
+        self.run = as_function([*self.needs, *graph.inputs], graph.effects, [])
+
+
 class _Replay(Executable):
     def __init__(self, graph: Graph) -> None:
-        self._checks = graph.checks
-        wanted = [*(check.value for check in graph.checks), *graph.outputs]
-        self._main = as_function(graph.inputs, graph.operations, wanted)
+        self._effects = Effects(graph)
+        finite = [check.value for check in graph.checks if check.expected is None]
+        equal = [check for check in graph.checks if check.expected is not None]
+        self._expected = [check.expected for check in equal]
+        groups = graph.outputs, finite, [check.value for check in equal], self._effects.needs
+        ends = [sum(map(len, groups[:count])) for count in range(len(groups) + 1)]
+        self._parts = [slice(start, end) for start, end in zip(ends, ends[1:])]
+        self._main = as_function(graph.inputs, graph.operations, sum(groups, []))
 
     def run(self, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
         try:
             results = self._main(*inputs)
         except (RuntimeError, IndexError):
             return Flags.TORCH_ERROR, []
-        for check, tensor in zip(self._checks, results):
-            if not (
-                tensor.isfinite() if check.expected is None else tensor == check.expected
-            ).all():
-                return check.flag, []
-        return 0, results[len(self._checks) :]
+        outputs, finite, compared, needed = map(results.__getitem__, self._parts)
+        if not all_finite(finite):
+            return Flags.NOT_FINITE, []
+        holds = list(map(_equals, compared, self._expected))
+        for device in {tensor.device for tensor in holds}:  # One wait for each device.
+            if not torch.stack([tensor for tensor in holds if tensor.device == device]).all():
+                return Flags.ASSUMPTION_MISSED, []
+        self._effects.run(*needed, *inputs)
+        return 0, outputs
 
 
-REPLAY = Backend("replay", _Replay)
+def _equals(tensor: Tensor, expected: Any) -> Tensor:
+    return (tensor if expected is True else tensor == expected).all()
+
+
+REPLAY = Backend("replay", _Replay, lambda graph: 0)

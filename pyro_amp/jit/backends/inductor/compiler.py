@@ -15,7 +15,7 @@ from pyro_amp._internal._upstream import compile_graph, inductor_has_option
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.inductor import scratch
 from pyro_amp.jit.backends.inductor.rewrites import Builder
-from pyro_amp.jit.backends.replay import LSTM, as_function
+from pyro_amp.jit.backends.replay import LSTM, Effects, as_function
 from pyro_amp.jit.graph import Flags, Graph, Value
 from pyro_amp.jit.passes import ancestry
 from pyro_amp.jit.refusal import Refusal, summary
@@ -69,7 +69,8 @@ class _Compiled(Executable):
         early = set(ancestry(operations, lstms, keep_order=True))
         first = [op for position, op in enumerate(operations) if position in early]
         rest = [op for position, op in enumerate(operations) if position not in early]
-        self._outputs = results = graph.outputs
+        self._effects, self._outputs = Effects(graph), graph.outputs
+        results = [*graph.outputs, *self._effects.needs]
         ready = {*graph.inputs, *(value for op in first for value in op.results)}
         used = [
             *(v for op in rest for v in op.operands),
@@ -97,7 +98,8 @@ class _Compiled(Executable):
             self._needs_copy = self._shared_or_misshapen(inputs, results)
         for index in self._needs_copy:
             results[index] = _blank(self._outputs[index]).copy_(results[index])
-        return 0, results
+        self._effects.run(*results[len(self._outputs) :], *inputs)
+        return 0, results[: len(self._outputs)]
 
     def _shared_or_misshapen(self, inputs: list[Tensor], results: list[Tensor]) -> list[int]:
         """Inductor may give two equal outputs one buffer, or choose other strides."""
@@ -114,4 +116,4 @@ class _Compiled(Executable):
         self._scratch.release()
 
 
-INDUCTOR = Backend("inductor", _Compiled)
+INDUCTOR = Backend("inductor", _Compiled, lambda graph: 0)
