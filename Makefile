@@ -8,7 +8,7 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example test test-all test-old-pyro lint docs bench bench-cell2location cell2location
+.PHONY: example test test-all test-old-pyro test-newest-torch lint docs bench bench-cell2location cell2location
 
 example: $(READY)
 	$(RUN) examples/mnist_vae.py $(ARGS)
@@ -23,6 +23,12 @@ test-all: $(READY)
 test-old-pyro:
 	$(MAKE) test PYRO=1.9.1 ARGS="$(ARGS) -m 'not inductor and not slow' \
 		tests/internal tests/functional tests/optim tests/objectives/test_elbo.py tests/test_docs.py"
+
+# What `pip install` gives a new user. It can be several gigabytes, so it has its own environment.
+test-newest-torch:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
+	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 lint: $(READY)
 	$(RUN) -m ruff check .

@@ -1,8 +1,9 @@
 """Every private torch and Pyro name in use, with the reason. Each has a contract test."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
+from pkgutil import resolve_name
 from types import FrameType
 from typing import Any
 
@@ -15,10 +16,41 @@ from pyro.nn import PyroModule
 from pyro.poutine.messenger import _bound_partial
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.fx.node import map_aggregate
+
+from pyro_amp._internal.warnings import warn
+
+
+def warn_moved(what: str, effect: str) -> None:
+    warn(
+        f"torch {torch.__version__} has changed {what}, so {effect}. Results are not affected. "
+        "Upgrade pyro_amp, or use an earlier torch."
+    )
+
+
+def _private(path: str, instead: Any, effect: str = "steps are slower") -> Any:
+    """The object at `path` in torch, or `instead` in a release that has moved it."""
+    try:
+        return resolve_name(f"torch.{path}")
+    except (ImportError, AttributeError):
+        warn_moved(f"torch.{path}", effect)
+        return instead
+
+
+def _each(method: Callable) -> Callable:
+    """A list kernel made of a tensor's method, whose second operand may be a list too."""
+
+    def kernel(tensors: list[Tensor], other: Any, **options: Any) -> list[Tensor]:
+        others = other if isinstance(other, list) else [other] * len(tensors)
+        return [method(*pair, **options) for pair in zip(tensors, others)]
+
+    return kernel
+
+
+def _flag_non_finite(tensors: list[Tensor], found: Tensor, scale: Tensor) -> None:
+    for tensor in tensors:
+        found.add_(~tensor.isfinite().all())
+
 
 # Pyro's own estimator terms: calling them keeps our gradients equal to Pyro's.
 compute_log_r = _compute_log_r
@@ -41,31 +73,37 @@ HANDLER_STACK: list[Any] = _PYRO_STACK
 HandlerWrapper = _bound_partial
 
 # torch.optim reaches these kernels only through Python that costs more than they do.
-fused_adam = torch._fused_adam_
-fused_adamw = torch._fused_adamw_
-fused_sgd = torch._fused_sgd_
-flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
-foreach_add = torch._foreach_add_
-foreach_mul = torch._foreach_mul_
-foreach_norm = torch._foreach_norm
-foreach_clamp_min = torch._foreach_clamp_min_
-foreach_clamp_max = torch._foreach_clamp_max_
+fused_adam = _private("_fused_adam_", None)
+fused_adamw = _private("_fused_adamw_", None)
+fused_sgd = _private("_fused_sgd_", None)
+HAS_FUSED_UPDATES = None not in (fused_adam, fused_adamw, fused_sgd)
+flag_non_finite = _private("_amp_foreach_non_finite_check_and_unscale_", _flag_non_finite)
+foreach_add = _private("_foreach_add_", _each(Tensor.add_))
+foreach_mul = _private("_foreach_mul_", _each(Tensor.mul_))
+foreach_norm = _private("_foreach_norm", _each(torch.linalg.vector_norm))
+foreach_clamp_min = _private("_foreach_clamp_min_", _each(Tensor.clamp_min_))
+foreach_clamp_max = _private("_foreach_clamp_max_", _each(Tensor.clamp_max_))
 
 # The public one is a context manager, which costs a small model's step several per cent.
-set_grad_enabled = torch._C._set_grad_enabled
+set_grad_enabled = _private("_C._set_grad_enabled", torch.set_grad_enabled)
 
 # What a subclass of `Transform` defines to map a value, and to map it back.
 TRANSFORM_METHODS = ("_call", "_inverse")
 
 # The only common bases of the convolution layers and of the layers with running statistics.
-ConvBase = _ConvNd
-NormBase = _NormBase
+ConvBase = _private("nn.modules.conv._ConvNd", (), "convolutions run in float32")
+NormBase = _private("nn.modules.batchnorm._NormBase", nn.Module)
 
 # The operators that take a list of indices, without a last underscore.
 INDEXING_BY_LIST = ("index", "index_put", "_index_put_impl")
 
 
-class DispatchMode(TorchDispatchMode):
+# Without one of these a recording fails, and the step runs the ordinary way.
+_for_recording = partial(_private, instead=object, effect="some steps cannot be compiled")
+_DispatchMode: Any = _for_recording("utils._python_dispatch.TorchDispatchMode")
+
+
+class DispatchMode(_DispatchMode):
     """Recording operators, backward ones included, has no public interface."""
 
     @classmethod
@@ -74,13 +112,27 @@ class DispatchMode(TorchDispatchMode):
 
 
 # What `.item()`, a distribution's validation and a failed Cholesky reach a dispatch mode as.
-read_scalar = torch.ops.aten._local_scalar_dense.default
-is_all_true = torch.ops.aten._is_all_true.default
-check_linalg_errors = torch.ops.aten._linalg_check_errors.default
-dispatch_modes = _get_current_dispatch_mode_stack
-without_function_modes = torch._C.DisableTorchFunction
-tree_map_only = _pytree.tree_map_only
-tree_leaves = _pytree.tree_leaves
+read_scalar = _for_recording("ops.aten._local_scalar_dense.default")
+is_all_true = _for_recording("ops.aten._is_all_true.default")
+check_linalg_errors = _for_recording("ops.aten._linalg_check_errors.default")
+dispatch_modes = _for_recording(
+    "utils._python_dispatch._get_current_dispatch_mode_stack", instead=list
+)
+without_function_modes = _for_recording("_C.DisableTorchFunction")
+
+
+def _tree_map_only(kind: Any, function: Callable, tree: Any) -> Any:
+    return map_aggregate(tree, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
+
+
+def _tree_leaves(tree: Any) -> list:
+    leaves: list = []
+    map_aggregate(tree, leaves.append)
+    return leaves
+
+
+tree_map_only = _private("utils._pytree.tree_map_only", _tree_map_only)
+tree_leaves = _private("utils._pytree.tree_leaves", _tree_leaves)
 
 
 def compile_graph(
@@ -144,12 +196,15 @@ def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> lis
 
 def cpu_has_bfloat16() -> bool:
     """oneDNN also reports emulated bfloat16 as supported, so ask for the instructions."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    probes = "cpu._is_avx512_bf16_supported", "cpu._is_amx_tile_supported"
+    return any(_private(probe, bool, "layers may run in float32")() for probe in probes)
 
 
-def any_autocast_enabled() -> bool:
-    """Far cheaper than entering a disabled autocast for each device type at each step."""
-    return torch._C._is_any_autocast_enabled()
+# Far cheaper than entering a disabled autocast for each device type at each step.
+any_autocast_enabled = _private(
+    "_C._is_any_autocast_enabled",
+    lambda: any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))),
+)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
@@ -157,9 +212,15 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """A batched update would bypass them."""
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+_GLOBAL_STEP_HOOKS = [
+    _private(f"optim.optimizer._global_optimizer_{when}_hooks", True) for when in ("pre", "post")
+]
+_STEP_HOOKS = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def has_step_hooks(*optimizers: torch.optim.Optimizer) -> bool:
+    """Of their own, or global ones. A batched update would bypass them."""
+    return any(_GLOBAL_STEP_HOOKS) or any(map(any, map(_STEP_HOOKS, optimizers)))
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -172,29 +233,38 @@ GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
 
+_is_forward_grad_enabled = _private("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+
+
 def inside_custom_function() -> bool:
     """Forward-mode gradients are off exactly while an `autograd.Function` runs forward."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-CHECKPOINT_FUNCTIONS = _REENTRANT, _NON_REENTRANT = "CheckpointFunction.forward", "checkpoint"
+# From torch 2.14, `checkpoint` leaves its work to the last of these.
+CHECKPOINT_FUNCTIONS = ("checkpoint", "CheckpointFunction.forward", "_checkpoint_impl")
 
 
-def wrap_checkpoint_recompute(frame: FrameType, wrap: Callable[[Callable], Callable]) -> bool:
-    """If `frame` is torch's activation checkpoint, wrap what it will run again in backward.
+def wrap_checkpoint_recomputes(
+    frames: list[FrameType], wrap: Callable[[Callable], Callable]
+) -> bool | None:
+    """Wrap what torch's activation checkpoints among `frames` will run again in backward.
 
     `checkpoint` restores autocast for its second pass, but takes no other state from outside.
+    Says whether there were any; None if one of them keeps its function where we do not look.
     """
-    if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        return False
-    if frame.f_code.co_qualname == _REENTRANT:
-        owner, attribute = frame.f_locals["ctx"], "run_function"
-    elif frame.f_code.co_qualname == _NON_REENTRANT and "gen" in frame.f_locals:
-        owner, attribute = frame.f_locals["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"
-    else:
-        return False
-    setattr(owner, attribute, wrap(getattr(owner, attribute)))
-    return True
+    frames = [f for f in frames if f.f_globals.get("__name__") == "torch.utils.checkpoint"]
+    places = []
+    for names in (frame.f_locals for frame in frames):
+        generator = getattr(names.get("gen"), "gi_frame", None)
+        inner = names if generator is None else generator.f_locals
+        places += [(inner.get("ctx"), "run_function"), (inner.get("new_frame"), "recompute_fn")]
+    places = [place for place in places if hasattr(*place)]
+    if len(places) < sum(frame.f_code.co_name == "checkpoint" for frame in frames):
+        return None
+    for owner, attribute in places:
+        setattr(owner, attribute, wrap(getattr(owner, attribute)))
+    return bool(places)
 
 
 def stored_params() -> dict[str, Tensor]:
@@ -223,6 +293,11 @@ def waiting_state(optim: Any) -> dict[str, Any]:
 def subsample_marks(leaf: Tensor) -> dict[int, Tensor]:
     """The rows last subsampled from a parameter, which plates note for `DCTAdam`."""
     return getattr(leaf, "_pyro_subsample", {})
+
+
+def is_transformed_by_dct(leaf: Tensor) -> bool:
+    """`DCTAdam` pads the moments of such a parameter."""
+    return hasattr(leaf, "_pyro_dct_dim")
 
 
 def subsampled_leaf(value: Tensor) -> Tensor | None:

@@ -57,7 +57,10 @@ def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
     def wrap(function: Callable) -> Callable:
         return function if isinstance(function, _Recompute) else _Recompute(function, make_policy)
 
-    checkpoints = [upstream.wrap_checkpoint_recompute(frame, wrap) for frame in frames]
-    is_checkpointed = is_recomputing or any(checkpoints)
+    is_wrapped = upstream.wrap_checkpoint_recomputes(frames, wrap)
+    if is_wrapped is None:
+        upstream.warn_moved("torch.utils.checkpoint", "checkpointed layers run in float32")
+        return False, False
+    is_checkpointed = is_recomputing or is_wrapped
     # Another library's checkpoint would recompute in float32, so its first pass must match.
     return is_checkpointed or not upstream.inside_custom_function(), is_checkpointed

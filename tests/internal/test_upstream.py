@@ -2,9 +2,11 @@
 
 import math
 import sys
+import traceback
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoNormal
@@ -34,6 +36,33 @@ assert noise.equal(torch.get_rng_state())
 print([name for name in ("lightning", "torch._inductor") if name in sys.modules])
 """
     assert run_python("-c", script).strip() == "[]"
+
+
+@pytest.mark.slow
+def test_training_goes_on_in_a_torch_that_has_moved_every_name():
+    script = """
+import pkgutil, warnings, pyro, torch
+def resolve_name(path):
+    raise AttributeError(path)
+pkgutil.resolve_name = resolve_name
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import pyro_amp
+    from tests.helpers import values
+    from tests.zoo import ZOO
+    def train(library, elbo):
+        pyro.clear_param_store(), pyro.set_rng_seed(0)
+        case = ZOO["bayesian_network"]()
+        optim = library.Adam({"lr": 0.1}, {"clip_norm": 3.0, "clip_value": 1.0})
+        svi = pyro.infer.SVI(case.model, case.guide, optim, elbo)
+        return [svi.step(*case.args) for _ in range(4)], values()
+    ours = train(pyro_amp.optim, pyro_amp.AmpTraceELBO(compile=True))
+torch.testing.assert_close(ours, train(pyro.optim, pyro.infer.Trace_ELBO()), rtol=1e-4, atol=1e-4)
+assert not pyro_amp._internal.finite.all_finite([torch.ones(2), torch.ones(2) / 0])
+print(*(w.message for w in caught if w.category is pyro_amp.PyroAmpWarning))
+"""
+    told = run_python("-c", script)
+    assert "has changed torch._fused_adam_" in told and "Running uncompiled" in told
 
 
 def test_list_kernels(device):
@@ -111,9 +140,8 @@ def test_checkpoints_rerun_what_we_wrap():
         def body(x, events=events):
             if not events:
                 events.append(upstream.inside_custom_function())
-                frame = sys._getframe()
-                while frame := frame.f_back:
-                    upstream.wrap_checkpoint_recompute(frame, wrap)
+                frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+                assert upstream.wrap_checkpoint_recomputes(frames, wrap)
             return x.exp()
 
         checkpoint(body, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()

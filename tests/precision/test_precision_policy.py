@@ -234,6 +234,14 @@ def test_checkpointing_recomputes_in_the_same_precision(reentrant, dtype):
     assert set(seen.dtypes) == {dtype}
 
 
+def test_a_checkpoint_that_torch_has_rewritten_runs_in_float32(monkeypatch):
+    monkeypatch.setattr("pyro_amp._internal._upstream.hasattr", lambda *_: False, raising=False)
+    net, x = mlp(nn.Tanh()), torch.randn(128, 64)
+    saving = model_of(net, lambda x: checkpoint(net, x, use_reentrant=False))
+    with pytest.warns(PyroAmpWarning, match="checkpointed layers run in float32"):
+        assert_matches_stock(AmpTraceELBO(dtype=BF16), saving, no_guide, x)
+
+
 def test_other_threads_and_later_code_are_unaffected():
     net, x, results = mlp(), torch.randn(128, 64), []
     exact = net(x)
