@@ -1,21 +1,34 @@
 """Every name of `pyro.optim`, with batched updates that are whole or absent."""
 
+import sys as _sys
+
 import torch.optim as _torch
-from pyro.optim import HorovodOptimizer, multi  # noqa: F401
-from pyro.optim.adagrad_rmsprop import AdagradRMSProp as _AdagradRMSProp
-from pyro.optim.clipped_adam import ClippedAdam as _ClippedAdam
-from pyro.optim.dct_adam import DCTAdam as _DCTAdam
+from pyro.optim import adagrad_rmsprop, clipped_adam, dct_adam, multi  # noqa: F401
+from pyro.optim.optim import is_scheduler as is_scheduler
 from torch.optim import lr_scheduler as _schedulers
 
 from pyro_amp.optim.amp_optim import AmpOptim
 from pyro_amp.optim.factory import factory as _factory
+from pyro_amp.optim.horovod import HorovodOptimizer
 from pyro_amp.optim.lr_scheduler import PyroLRScheduler
 
 PyroOptim = AmpOptim
 
-AdagradRMSProp = _factory(AmpOptim, _AdagradRMSProp)
-ClippedAdam = _factory(AmpOptim, _ClippedAdam)
-DCTAdam = _factory(AmpOptim, _DCTAdam)
+# The other submodules of `pyro.optim`: four are Pyro's own, and two hold names that are all here.
+optim = pytorch_optimizers = _sys.modules[__name__]
+for _name in (
+    "adagrad_rmsprop",
+    "clipped_adam",
+    "dct_adam",
+    "multi",
+    "optim",
+    "pytorch_optimizers",
+):
+    _sys.modules[f"{__name__}.{_name}"] = globals()[_name]
+
+AdagradRMSProp = _factory(AmpOptim, adagrad_rmsprop.AdagradRMSProp)
+ClippedAdam = _factory(AmpOptim, clipped_adam.ClippedAdam)
+DCTAdam = _factory(AmpOptim, dct_adam.DCTAdam)
 
 ASGD = _factory(AmpOptim, _torch.ASGD)
 Adadelta = _factory(AmpOptim, _torch.Adadelta)

@@ -15,7 +15,7 @@ from pyro_amp._internal.files import StrPath, load_safely, plain, save_atomicall
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.warnings import warn
 from pyro_amp.optim import arguments, clipping
-from pyro_amp.optim.batches import Plan, layout_problem
+from pyro_amp.optim.batches import Plan, layout_problem, new_optimizer
 from pyro_amp.optim.registry import Registry
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS, ScalerTarget, SkipCounter
 from pyro_amp.optim.state import optimizer_of
@@ -201,6 +201,9 @@ class AmpOptim(PyroOptim):
         routine.steppers, routine.plan = steppers, None
         routine.limits = limits if any(limits) else None
         return params
+
+    def _get_optim(self, params: Any) -> Any:
+        return new_optimizer(self.pt_optim_constructor, params, self._get_optim_args(params))
 
     def _get_optim_args(self, param: Any) -> dict[str, Any]:
         name = self.registry.names.get(param) or "unnamed"

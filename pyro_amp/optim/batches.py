@@ -4,7 +4,10 @@ As in Pyro, every parameter has a torch optimizer of its own, which holds its op
 Those whose options agree are stepped as one batch.
 """
 
+import inspect
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._internal._upstream import has_step_hooks, set_grad_enabled
+from pyro_amp._internal._upstream import HAS_FUSED_UPDATES, has_step_hooks, set_grad_enabled
 from pyro_amp.optim.kernels import KERNELS, StepCounts
 
 # In these, no tensor's update depends on which others share its optimizer.
@@ -27,6 +30,24 @@ SEPARABLE = frozenset(
     + [AdagradRMSProp, ClippedAdam, DCTAdam]
 )
 _TAKES_SPARSE = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
+
+
+def bare_method(kind: type, name: str) -> Callable:
+    """A method of an optimizer class, without torch's decorators if we know the class.
+
+    They import Dynamo, which takes seconds. Around `step` they also run hooks and set grad mode.
+    """
+    return inspect.unwrap(getattr(kind, name)) if kind in SEPARABLE else getattr(kind, name)
+
+
+def new_optimizer(constructor: Any, param: Tensor, options: dict[str, Any]) -> Optimizer:
+    if not (isinstance(constructor, type) and constructor in SEPARABLE):
+        return constructor([param], **options)
+    optimizer: Any = object.__new__(constructor)
+    optimizer.add_param_group = partial(bare_method(constructor, "add_param_group"), optimizer)
+    optimizer.__init__([param], **options)
+    del optimizer.add_param_group
+    return optimizer
 
 
 def layout_problem(optimizer: Optimizer, grad: Tensor) -> str | None:
@@ -48,18 +69,24 @@ class Batch:
     def __init__(self, optimizers: list[Optimizer], params: list[Tensor], fusable: bool) -> None:
         self.optimizers, self.params = optimizers, params
         self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
-        self._kernel = KERNELS.get(type(optimizers[0])) if fusable else None
+        self._kernel = KERNELS.get(type(optimizers[0])) if fusable and HAS_FUSED_UPDATES else None
         self._counts = StepCounts()
 
     def is_current(self) -> bool:
-        """Schedulers and users change options in place."""
-        return [optimizer.param_groups[0] for optimizer in self.optimizers] == self._groups
+        """Schedulers and users change options in place, and hooks come at any time."""
+        groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
+        return groups == self._groups and not has_step_hooks(*self.optimizers)
 
     def step(self) -> None:
         options = self._groups[0].copy()
         states = [optimizer.state[p] for optimizer, p in zip(self.optimizers, self.params)]
-        if not self._step_fused(options, states):
-            self._step_together(options, states)
+        was_enabled = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        try:
+            if not self._step_fused(options, states):
+                self._step_together(options, states)
+        finally:
+            set_grad_enabled(was_enabled)
         if options.get("lr") is not self._groups[0].get("lr"):
             for optimizer, group in zip(self.optimizers, self._groups):  # The rate decayed.
                 optimizer.param_groups[0]["lr"] = group["lr"] = options["lr"]
@@ -70,12 +97,7 @@ class Batch:
         grads: list[Any] = [p.grad for p in self.params]
         if not all(map(Tensor.is_contiguous, grads)):
             return False
-        was_enabled = torch.is_grad_enabled()
-        set_grad_enabled(False)
-        try:
-            return self._kernel(options, self.params, grads, states, self._counts)
-        finally:
-            set_grad_enabled(was_enabled)
+        return self._kernel(options, self.params, grads, states, self._counts)
 
     def _step_together(self, options: dict[str, Any], states: list[dict]) -> None:
         """Run the class's own `step` once, on a stand-in that shares everyone's state."""
@@ -85,12 +107,12 @@ class Batch:
         options["params"] = self.params
         stand_in.param_groups = [options]
         stand_in.state = defaultdict(dict, zip(self.params, states))
-        type(first).step(stand_in)
+        bare_method(type(first), "step")(stand_in)
 
 
 def _batch_key(optimizer: Optimizer, param: Tensor) -> tuple | None:
     """Equal for those that can share a batch; None for one that must step alone."""
-    if type(optimizer) not in SEPARABLE or param.grad is None or has_step_hooks(optimizer):
+    if type(optimizer) not in SEPARABLE or has_step_hooks(optimizer):
         return None
     options = optimizer.param_groups[0].copy()
     if len(options.pop("params")) != 1 or len(optimizer.param_groups) != 1:
@@ -105,6 +127,7 @@ def _batch_key(optimizer: Optimizer, param: Tensor) -> tuple | None:
         param.dtype in (torch.float32, torch.float64)
         and (param.is_cpu or param.is_cuda)
         and param.is_contiguous()
+        and param.grad is not None
         and param.grad.is_contiguous()
     )
     return fusable, type(optimizer), param.dtype, param.device, tuple(options), values
@@ -120,6 +143,12 @@ class Plan:
             batch_optimizers.append(optimizer)
             batch_params.append(param)
         self._alone = members.pop(None, ([], []))[0]
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self._alone):
+            raise TypeError(
+                "LBFGS must evaluate the loss many times in a step, which SVI does not offer. Use "
+                "Adam; or give torch.optim.LBFGS the tensors of pyro_amp.materialize, and a "
+                "closure that calls the ELBO's loss_and_grads."
+            )
         self._batches = [Batch(*member, fusable=key[0]) for key, member in members.items()]
 
     def is_current(self) -> bool:

@@ -41,8 +41,7 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
         super().__init__(optimizer, options, clip_args, max_consecutive_skips=max_consecutive_skips)
 
     def _get_optim(self, params: Any) -> Any:
-        optimizer = self.pt_optim_constructor([params], **self._get_optim_args(params))
-        return self.pt_scheduler_constructor(optimizer, **self.kwargs)
+        return self.pt_scheduler_constructor(super()._get_optim(params), **self.kwargs)
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Advance every parameter's schedule. Takes what the torch scheduler's `step` takes."""

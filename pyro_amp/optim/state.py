@@ -8,8 +8,8 @@ from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._internal._upstream import mark_stepped
-from pyro_amp.optim.batches import SEPARABLE
+from pyro_amp._internal._upstream import is_transformed_by_dct, mark_stepped
+from pyro_amp.optim.batches import SEPARABLE, bare_method
 
 # Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.
 MISSED = "missed_steps"
@@ -21,9 +21,10 @@ def optimizer_of(stepper: Any) -> Optimizer:
 
 
 def state_of(stepper: Any) -> dict[str, Any]:
-    saved = optimizer_of(stepper).state_dict()
+    optimizer = optimizer_of(stepper)
+    saved = bare_method(type(optimizer), "state_dict")(optimizer)
     saved["state"] = {index: state for index, state in saved["state"].items() if state}
-    if optimizer_of(stepper) is stepper:
+    if optimizer is stepper:
         return saved
     return {"scheduler": stepper.state_dict(), "optimizer": saved}
 
@@ -54,14 +55,14 @@ def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) ->
         f"{problem} is not that of a {type(optimizer).__name__}. Use the optimizer that saved it."
     )
     try:
-        optimizer.load_state_dict(state.get("optimizer", state))
+        bare_method(type(optimizer), "load_state_dict")(optimizer, state.get("optimizer", state))
     except KeyError as error:
         raise wrong_kind from error
     if isinstance(optimizer, ClippedAdam):
         _bridge_pyro_versions(optimizer, problem)
     if not optimizer.defaults.keys() - {"differentiable"} <= optimizer.param_groups[0].keys():
         raise wrong_kind
-    if type(optimizer) in SEPARABLE and not hasattr(param, "_pyro_dct_dim"):
+    if type(optimizer) in SEPARABLE and not is_transformed_by_dct(param):
         for key, value in optimizer.state.get(param, {}).items():
             is_moment = isinstance(value, Tensor) and value.dim() and not key.endswith("_var")
             if is_moment and value.shape != param.shape:

@@ -1,0 +1,55 @@
+"""Averaging gradients with Horovod, before an update that is whole or absent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyro.optim
+import torch
+from torch import Tensor
+
+from pyro_amp.optim.amp_optim import AmpOptim
+from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
+
+
+class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
+    """Averages gradients over Horovod's workers, then updates as `pyro_optim` would.
+
+    The average is what is checked and clipped, so a NaN on one worker makes all skip the step.
+    `horovod_kwargs` go to `horovod.torch.DistributedOptimizer`.
+    """
+
+    def __init__(self, pyro_optim: Any, **horovod_kwargs: Any) -> None:
+        is_ours = isinstance(pyro_optim, AmpOptim)
+        super().__init__(
+            pyro_optim.pt_optim_constructor,
+            pyro_optim.pt_optim_args,
+            pyro_optim.pt_clip_args,
+            max_consecutive_skips=pyro_optim.skips.limit if is_ours else MAX_CONSECUTIVE_SKIPS,
+        )
+        self._horovod_kwargs = horovod_kwargs
+        self._averagers: dict[Tensor, Any] = {}
+
+    def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
+        params = self._routine_for(params).params  # In name order, the same on every worker.
+        for param in params:
+            if param.requires_grad:
+                if param not in self._averagers:
+                    self._averagers[param] = self._averager(param)
+                self._averagers[param].synchronize()
+        super().__call__(params, *args, **kwargs)
+
+    def _averager(self, param: Tensor) -> Any:
+        """Horovod averages only through an optimizer, so it gets one that is never stepped."""
+        import horovod.torch as hvd
+
+        if self._horovod_kwargs.get("op") == hvd.Adasum:
+            raise ValueError(
+                "op=Adasum combines updates, so there is no gradient to check before one. "
+                "Use pyro.optim.HorovodOptimizer for it."
+            )
+        named = [(self.registry.names[param], param)]
+        unused = torch.optim.SGD([param])
+        return hvd.DistributedOptimizer(unused, named_parameters=named, **self._horovod_kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_averagers": {}}
