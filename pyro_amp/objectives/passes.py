@@ -16,6 +16,7 @@ from pyro_amp._internal.gradients import GradientStash
 from pyro_amp._internal.params import leaf_of
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import is_recording
+from pyro_amp.objectives.traps import watched_traces
 from pyro_amp.precision.devices import LOW_DTYPES
 from pyro_amp.precision.policy import Policy, half_parameter_error
 
@@ -49,7 +50,7 @@ class LossCall(NamedTuple):
         self, policy: Policy, inspect: Inspector | None = None
     ) -> Iterator[tuple[Trace, Trace]]:
         """Each particle's traces. The policy is off in between, and so during backward."""
-        pairs = iter(upstream.particle_traces(*self))
+        pairs = iter(watched_traces(*self))
         while True:
             try:
                 with policy:
