@@ -16,7 +16,7 @@ _watched: WeakSet = WeakSet()
 
 
 def watched_traces(elbo: Any, model: Callable, guide: Callable, *arguments: Any) -> Iterable:
-    """The ELBO's traces. Only the first time that it runs is watched, so later steps pay nothing."""
+    """The ELBO's traces. Only its first run is watched, so later steps pay nothing."""
     if elbo in _watched:
         return particle_traces(elbo, model, guide, *arguments)
     _watched.add(elbo)

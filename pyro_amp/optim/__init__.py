@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as _schedulers
 
 from pyro_amp.optim.amp_optim import AmpOptim
 from pyro_amp.optim.factory import factory as _factory
-from pyro_amp.optim.horovod import HorovodOptimizer
+from pyro_amp.optim.horovod import HorovodOptimizer as HorovodOptimizer
 from pyro_amp.optim.lr_scheduler import PyroLRScheduler
 
 PyroOptim = AmpOptim

@@ -49,9 +49,11 @@ def test_a_step_hook_added_in_mid_run_fires_as_in_pyro(when):
             "post": register_optimizer_step_post_hook,
             "own": sgd.optim_objs[leaves[1]].register_step_post_hook,
         }[when]
-        with register(
-            lambda optimizer, *_: seen.append(optimizer.param_groups[0]["params"][0][0].item())
-        ):
+
+        def note(optimizer, *_):
+            seen.append(optimizer.param_groups[0]["params"][0][0].item())
+
+        with register(note):
             sgd(leaves), sgd(leaves)
         sgd(leaves)
         return seen, torch.cat(leaves).tolist()
@@ -79,7 +81,7 @@ def test_training_and_saving_do_not_import_dynamo():
 import sys, pyro, torch, pyro_amp
 def model():
     pyro.param("unused", torch.ones(()))
-    pyro.sample("x", pyro.distributions.Normal(pyro.param("p", torch.ones(())), 1.0), obs=torch.zeros(()))
+    pyro.factor("f", -pyro.param("p", torch.ones(())).square())
 for name in ("Adam", "AdamW", "SGD", "ClippedAdam"):
     optim = getattr(pyro_amp.optim, name)({"lr": 0.1}, {"clip_norm": 5.0})
     svi = pyro_amp.SVI(model, lambda: None, optim, pyro_amp.AmpTraceELBO())
