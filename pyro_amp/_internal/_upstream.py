@@ -118,6 +118,8 @@ check_linalg_errors = _for_recording("ops.aten._linalg_check_errors.default")
 dispatch_modes = _for_recording(
     "utils._python_dispatch._get_current_dispatch_mode_stack", instead=list
 )
+# Spares each operator the bookkeeping of views and versions, which `no_grad` leaves on.
+without_autograd = _private("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 without_function_modes = _for_recording("_C.DisableTorchFunction")
 
 

@@ -12,6 +12,7 @@ from pyro_amp.jit.graph import Check, Graph, Operation, Value
 
 aten = torch.ops.aten
 _UNINITIALISED = {aten.empty.memory_format, aten.empty_strided.default}
+_RESHAPING = {aten.expand.default, aten.view.default, aten.alias.default}
 # Asking whether a reduction gives this is asking whether every element is this.
 _REDUCTIONS = {aten.all.default: True, upstream.is_all_true: True, aten.any.default: False}
 
@@ -65,13 +66,22 @@ class _Renaming:
         return op._replace(args=args, kwargs=kwargs, result=result)
 
 
+def _changes_nothing(op: Operation) -> bool:
+    """As when a distribution broadcasts a parameter to the shape that it has."""
+    return op.func in _RESHAPING and op.result.layout == op.args[0].layout
+
+
 def _without_repeats(graph: Graph) -> Graph:
     """Validation and both sides of an ELBO compute many things twice."""
     written = {memory for op in graph.operations for memory in op.writes}
-    own = written | {value.memory for value in graph.outputs}
+    outputs = {value.memory for value in graph.outputs}
+    own = written | outputs | {memory for op in graph.effects for memory in op.writes}
     rename, operations = _Renaming(), []
     seen: dict[Any, Operation] = {}
     for op in map(rename.operation, graph.operations):
+        if _changes_nothing(op) and op.result.memory not in outputs:
+            rename.merge(op.result, op.args[0])
+            continue
         is_pure = not (op.is_random or op.func in _UNINITIALISED) and bool(op.results)
         is_pure = is_pure and written.isdisjoint(value.memory for value in op.operands)
         if is_pure and own.isdisjoint(value.memory for value in op.results):
@@ -83,7 +93,10 @@ def _without_repeats(graph: Graph) -> Graph:
         operations.append(op)
     checks = [check._replace(value=rename(check.value)) for check in graph.checks]
     negative = set(map(rename, graph.seen_negative))
-    return replace(graph, operations=operations, checks=checks, seen_negative=negative)
+    effects = list(map(rename.operation, graph.effects))
+    return replace(
+        graph, operations=operations, checks=checks, effects=effects, seen_negative=negative
+    )
 
 
 def _direct_checks(graph: Graph) -> list[Check]:
@@ -112,5 +125,6 @@ def simplified(graph: Graph) -> Graph:
     graph = _without_repeats(graph)
     checks = _direct_checks(graph)
     wanted = [*graph.outputs, *(check.value for check in checks)]
+    wanted += [value for op in graph.effects for value in op.operands]
     needed = ancestry(graph.operations, wanted, [value.memory for value in graph.inputs])
     return replace(graph, operations=[graph.operations[i] for i in needed], checks=checks)

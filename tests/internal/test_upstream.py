@@ -121,6 +121,14 @@ def test_a_marked_optimizer_satisfies_its_scheduler():
     assert scheduler.get_last_lr() == [0.5]
 
 
+def test_operators_can_skip_autograd():
+    x = torch.ones(2, requires_grad=True)
+    with upstream.without_autograd():
+        y = x * 2
+    assert not y.requires_grad and not y.is_inference()
+    assert (x * y.add_(1)).requires_grad
+
+
 def test_thread_state():
     assert not upstream.any_autocast_enabled() and isinstance(upstream.cpu_has_bfloat16(), bool)
     with torch.autocast("cpu"):

@@ -4,6 +4,7 @@ The draws, with whatever they depend on, run first, through torch's ordinary ker
 gives the same noise compiled or not, and what is compiled is deterministic.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from pyro_amp._internal._upstream import compile_graph, inductor_has_option
+from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.inductor import scratch
 from pyro_amp.jit.backends.inductor.rewrites import Builder
@@ -20,6 +22,8 @@ from pyro_amp.jit.graph import Flags, Graph, Value
 from pyro_amp.jit.passes import ancestry
 from pyro_amp.jit.refusal import Refusal, summary
 
+_START, _AN_OPERATION = 10.0, 0.02  # Seconds of compiling.
+_A_LAUNCH, _GPU_SPEED_UP = 8e-6, 50  # Guesses: nothing was measured on a GPU.
 _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
     # Its patterns take seconds to load, and folding an addition into a product undoes fusion.
@@ -116,4 +120,18 @@ class _Compiled(Executable):
         self._scratch.release()
 
 
-INDUCTOR = Backend("inductor", _Compiled, lambda graph: 0)
+def _break_even(graph: Graph) -> float:
+    """Against the C back end, which is as fast on a CPU unless large tensors are not float32."""
+    operations = costs.computing(graph)
+    large = costs.large_elementwise(operations)
+    if costs.is_on_cpu(graph):
+        floats = [op for op in large if op.results[0].dtype.is_floating_point]
+        saved = (
+            costs.arithmetic(op for op in floats if op.results[0].dtype is not torch.float32) / 2
+        )
+    else:
+        saved = len(operations) * _A_LAUNCH + costs.arithmetic(large) / _GPU_SPEED_UP
+    return (_START + len(operations) * _AN_OPERATION) / saved if saved else math.inf
+
+
+INDUCTOR = Backend("inductor", _Compiled, _break_even)

@@ -1,0 +1,96 @@
+"""Operations that are left to torch, bound to tensors that view the planned memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amp._internal.nested import find, map_leaves
+from pyro_amp.jit.backends.c.statements import Call
+from pyro_amp.jit.backends.c.views import View
+from pyro_amp.jit.backends.replay import kernel_of
+from pyro_amp.jit.graph import Value
+
+aten = torch.ops.aten
+# These can write straight to their result's place, which saves a copy.
+_WITH_OUT: dict[Any, Callable] = {
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+    aten.mv.default: torch.mv,
+}
+
+
+@dataclass
+class Outside:
+    """One of a run's inputs and outputs, or a view of it."""
+
+    position: int
+    view: View | None
+
+    def among(self, tensors: list[Tensor]) -> Tensor:
+        tensor = tensors[self.position]
+        return tensor if self.view is None else view_of(tensor, self.view)
+
+
+def view_of(tensor: Tensor, view: View) -> Tensor:
+    return tensor.as_strided(view.shape, view.stride, tensor.storage_offset() + view.offset)
+
+
+def _parts(call: Call, tensor_of: Callable[[View], Any]) -> tuple[Callable, tuple, dict]:
+    """A function that leaves the results in their places, and its arguments."""
+    op = call.op
+    placed = partial(map_leaves, Value, lambda value: tensor_of(call.places[value]))
+    args, kwargs = placed(op.args), {key: placed(item) for key, item in op.kwargs.items()}
+    if op.func in _WITH_OUT:
+        return _WITH_OUT[op.func], args, {**kwargs, "out": placed(op.result)}
+    kernel = kernel_of(op)
+    new = {i: value for i, value in enumerate(_flat(op.result)) if _is_new(value)}
+    if not new:
+        return kernel, args, kwargs
+
+    def copying(places: list[Tensor], /, *args: Any, **kwargs: Any) -> None:
+        results = _flat(kernel(*args, **kwargs))
+        for position, place in zip(new, places):
+            if results[position].shape != place.shape:  # Copying would broadcast it.
+                raise RuntimeError(f"The shape of the result of {op.func} has changed.")
+            place.copy_(results[position])
+
+    return copying, (placed(list(new.values())), *args), kwargs
+
+
+def _is_new(item: Any) -> bool:
+    return isinstance(item, Value) and item.memory == item.index
+
+
+def _flat(item: Any) -> list:
+    return (
+        [leaf for part in item for leaf in _flat(part)]
+        if isinstance(item, list | tuple)
+        else [item]
+    )
+
+
+def bind_fixed(call: Call, tensor_of: Callable[[View], Any]) -> Callable[[], Any]:
+    """For a call that uses no input or output."""
+    function, args, kwargs = _parts(call, tensor_of)
+    return partial(function, *args, **kwargs)
+
+
+def bind(call: Call, tensor_of: Callable[[View], Any]) -> Callable[[list[Tensor]], int]:
+    """A function of a run's inputs and outputs. It gives no flags, but may raise."""
+    function, args, kwargs = _parts(call, tensor_of)
+    is_fixed = not find(Outside, (args, *kwargs.values()))
+
+    def run(tensors: list[Tensor]) -> int:
+        if is_fixed:
+            function(*args, **kwargs)
+        else:
+            given = partial(map_leaves, Outside, lambda outside: outside.among(tensors))
+            function(*given(args), **{key: given(item) for key, item in kwargs.items()})
+        return 0
+
+    return run

@@ -1,0 +1,70 @@
+"""A group of statements as a kernel, which knows no sizes or addresses, and its arguments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from pyro_amp.jit.backends.c.schedule import is_vectorisable
+from pyro_amp.jit.backends.c.statements import Statement
+from pyro_amp.jit.backends.c.views import Ints, View, merged
+
+STRIDED = 2
+
+
+class Line(NamedTuple):
+    """A statement, with the position of each view among the kernel's."""
+
+    action: str
+    code: str
+    dtype: torch.dtype
+    operands: Ints
+    target: int | None
+    flag: int
+
+
+class Kernel(NamedTuple):
+    is_vector: bool
+    depth: int  # Of its loops.
+    dtypes: tuple[torch.dtype, ...]
+    # Each view's step in the innermost loop: 0, 1 or STRIDED, or None if it stays in a register.
+    steps: tuple[int | None, ...]
+    lines: tuple[Line, ...]
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    lengths: Ints
+    views: list[tuple[View, Ints]]  # Those in memory, each with its step in every loop.
+
+
+def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) -> Launch:
+    """`is_local` says whether no other group uses a memory."""
+    numbers: dict[View, int] = {}
+    in_register = set()
+    lines = []
+    for action, code, dtype, operands, target, flag, _ in group:
+        given = tuple([numbers.setdefault(view, len(numbers)) for view in operands])
+        is_new = target is not None and target not in numbers and action in ("store", "gather")
+        if is_new and target is not None and is_local(target.memory):
+            in_register.add(target)
+        number = target and numbers.setdefault(target, len(numbers))
+        lines.append(Line(action, code, dtype, given, number, flag))
+    views = [view for view in numbers if view not in in_register]
+    if group[0].action == "product":
+        views = [*group[0].operands, *group[0].writes]
+        kernel = Kernel(True, 4, (), (), (lines[0]._replace(operands=(), target=None),))
+        return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])
+    loops = merged(group[0].shape, [view.stride for view in views]) or [(1, (0,) * len(views))]
+    long = [loop for loop in reversed(loops) if loop[0] >= lanes]
+    is_vector = bool(long) and is_vectorisable(group[0])
+    if is_vector:
+        inner = min(long, key=lambda loop: sum(step not in (0, 1) for step in loop[1]))
+        loops = [*(loop for loop in loops if loop is not inner), inner]
+    # Small scalar kernels would differ in their steps alone, and gain nothing by it.
+    known = (0, 1) if is_vector or len(group) > 1 else (0,) if group[0].start else ()
+    steps = {view: step if step in known else STRIDED for view, step in zip(views, loops[-1][1])}
+    dtypes = tuple([view.dtype for view in numbers])
+    kernel = Kernel(is_vector, len(loops), dtypes, tuple(map(steps.get, numbers)), tuple(lines))
+    lengths, strides = zip(*loops)
+    return Launch(kernel, lengths, list(zip(views, zip(*strides))))

@@ -1,0 +1,170 @@
+"""From a graph's operations to statements, and to calls of torch for the rest."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.nested import map_leaves
+from pyro_amp.jit.backends.c import indexing, operators, pointwise, products  # noqa: F401 (rules)
+from pyro_amp.jit.backends.c.statements import C_TYPES, Builder, Call, Step, Unsupported
+from pyro_amp.jit.backends.c.views import View, translated
+from pyro_amp.jit.graph import Graph, Operation, Value
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+@cache
+def _describe(func: Any) -> tuple[str, Callable | None, dict[str, Any]]:
+    """An operator's name without the mark of working in place, its rule, and its defaults."""
+    schema = upstream.schema(func)
+    name = schema.name.removeprefix("aten::").removesuffix("_")
+    rule = operators.RULES.get(f"{name}.{schema.overload_name}".removesuffix("."))
+    return name, rule, {argument.name: argument.default_value for argument in schema.arguments}
+
+
+def obstacle(graph: Graph) -> str | None:
+    """What in this graph, if anything, a memory with offsets and strides cannot stand for."""
+    outside = {value.memory for value in (*graph.inputs, *graph.outputs)}
+    roots = {value.memory: value for value in graph.inputs}
+    for op in (*graph.operations, *graph.effects):
+        name = _describe(op.func)[0]
+        if name in ("_conj", "_neg_view", "as_strided_scatter", "as_strided_copy"):
+            return f"the operator {name}"
+        for value in op.results:
+            root = roots.setdefault(value.memory, value)
+            if value is root:
+                repeats = any(n > 1 and not step for n, step in zip(value.shape, value.stride))
+                if repeats and value.size and name not in _UNINITIALISED:
+                    return f"the overlapping result of {name}"
+            elif value.size and (value.offset < 0 or View.of(value).end > View.of(root).end):
+                return "a view that reaches outside its tensor"
+            elif value.dtype is not root.dtype and value.memory in outside:
+                return "a view of an input or output as another dtype"
+    if any(value.device.type != "cpu" for value in roots.values()):
+        return "tensors that are not on the CPU"
+    return None
+
+
+class Lowering:
+    """Gives `operations` and `effects` as steps.
+
+    A result that is never changed is not stored under its own number. It stays where its
+    statement left it, which may be a constant, another value, or fewer elements than it has.
+    """
+
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        written = {memory for op in (*graph.operations, *graph.effects) for memory in op.writes}
+        self.builder = Builder(written, lanes)
+        self._in_own_place = written | {value.memory for value in graph.outputs}
+        # Two inputs may be one tensor, so even one that is never written to can change.
+        self._changing = written | {value.memory for value in graph.inputs}
+        self._stand_ins: dict[int, tuple[View, View]] = {}  # By memory: its layout, and where.
+        self._stored: set[int] = set()
+        self.roots = {value.memory: View.of(value) for value in graph.inputs}
+        operations = self._lower_all(graph.operations)
+        for check in graph.checks:
+            self._check(*check, check.flag)
+        operations += self.builder.take_steps()
+        effects = self._lower_all(graph.effects)
+        needed = {value.memory for value in (*graph.inputs, *graph.outputs)}
+        self.effects = _without_dead(effects, needed)
+        self.operations = _without_dead(operations, needed)
+
+    def _lower_all(self, operations: Iterable[Operation]) -> list[Step]:
+        for op in operations:
+            if not op.is_view:
+                self._lower(op)
+        return self.builder.take_steps()
+
+    def _lower(self, op: Operation) -> None:
+        results = op.results
+        new = [value for value in results if value.memory == value.index]
+        for value in new:
+            self.roots[value.memory] = root = View.of(value)
+            self.builder.sizes[value.memory] = root.end
+        name, rule, defaults = _describe(op.func)
+        if name in _UNINITIALISED:
+            return
+        values = [*op.operands, *results]
+        try:
+            if op.is_random or not all(v.dtype in C_TYPES and v.size for v in values):
+                raise Unsupported
+            if op.writes and (len(results) != 1 or op.writes != {results[0].memory}):
+                raise Unsupported
+            given = {**defaults, **dict(zip(defaults, op.args)), **op.kwargs}
+            arguments = {key: map_leaves(Value, self._read, item) for key, item in given.items()}
+            if rule is None and len(results) != 1:
+                raise Unsupported
+            rule = rule or partial(_pointwise, name, list(arguments))
+            made = rule(self.builder, View.of(results[0]), *arguments.values())
+        except Unsupported:
+            return self._leave_to_torch(op, new)
+        for value, view in zip(results, made if type(made) is tuple else [made]):
+            self._define(View.of(value), self.builder.cast(view, value.dtype).fit(value.shape))
+
+    def _define(self, value: View, source: View) -> None:
+        if value.memory in self._in_own_place:
+            self.builder.store(value, source)
+        else:
+            is_changing = source.memory in self._changing
+            stand_in = self.builder.copy(source) if is_changing else source
+            self._stand_ins[value.memory] = value, stand_in
+
+    def _read(self, value: Value, keep_strides: bool = False) -> View:
+        view = View.of(value)
+        if value.memory not in self._stand_ins:
+            return view
+        if value.size and (found := translated(view, *self._stand_ins[value.memory])):
+            if not keep_strides:
+                return found
+            if all(n == 1 or a == b for n, a, b in zip(view.shape, view.stride, found.stride)):
+                return found._replace(stride=view.stride)
+        if value.memory not in self._stored:
+            self._stored.add(value.memory)
+            self.builder.store(*self._stand_ins[value.memory])
+        return view
+
+    def _leave_to_torch(self, op: Operation, new: list[Value]) -> None:
+        places = {value: self._read(value, keep_strides=True) for value in op.operands}
+        reads = list(places.values())
+        places.update((value, View.of(value)) for value in new)
+        writes = [self.roots[memory] for memory in (*sorted(op.writes), *(v.memory for v in new))]
+        self.builder.steps.append(Call(op, places, reads, writes))
+
+    def _check(self, value: Value, expected: Any, flag: Any) -> None:
+        if not value.size:
+            return
+        if value.dtype not in C_TYPES:
+            value = self._widened(value)
+        if expected is not None:
+            self.builder.check(flag, "{0} != {1}", self._read(value), expected)
+        elif value.dtype.is_floating_point:
+            self.builder.check(flag, "{0} - {0} != 0", self._read(value))
+
+    def _widened(self, value: Value) -> Value:
+        """A copy in a type that C has."""
+        dtype = torch.float32 if value.dtype.is_floating_point else torch.int64
+        place = self.builder.new(value.shape, dtype)
+        wide = Value(place.memory, *place, value.device)
+        self.roots[place.memory] = place
+        op = Operation(torch.ops.aten.to.dtype, (value, dtype), {}, wide)
+        self._leave_to_torch(op, [wide])
+        return wide
+
+
+def _pointwise(name: str, keys: list[str], b: Builder, out: View, *args: Any) -> View:
+    return pointwise.lower(b, name, dict(zip(keys, args)), out)
+
+
+def _without_dead(steps: list[Step], needed: set[int]) -> list[Step]:
+    """Those that check, draw or lead to a `needed` memory, to which this adds what they read."""
+    alive = []
+    for step in reversed(steps):
+        is_due = not step.writes or (isinstance(step, Call) and step.op.is_random)
+        if is_due or any(view.memory in needed for view in step.writes):
+            needed.update([view.memory for view in step.reads])
+            alive.append(step)
+    return alive[::-1]

@@ -1,0 +1,153 @@
+"""Elementwise operators as C expressions, whose fields are named as in the operator's schema."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, reduce
+from typing import Any
+
+import torch
+
+from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
+from pyro_amp.jit.backends.c.views import View
+
+# Functions of runtime.h. The first kind have a vector form in float32; the others call libm.
+_OWN = {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
+_LIBM = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "erf", "erfc", "pow", "mod"}
+_ROUNDING = {"floor", "ceil", "round", "trunc"}
+_FOR_INTEGERS = {"sel", "max", "min", "abs"}
+_LARGEST_FOR_LIBM = 256  # Beyond this, torch's vector functions are worth a call.
+
+_PLAIN = (_OWN | _LIBM | _ROUNDING | {"abs", "sqrt"}) - {"pow", "mod"}
+FORMULAS = {
+    **{name: name + "({self})" for name in sorted(_PLAIN)},
+    "add": "{self} + {alpha} * {other}",
+    "sub": "{self} - {alpha} * {other}",
+    "rsub": "{other} - {alpha} * {self}",
+    "mul": "{other} * {self}",
+    "div": "{self} / {other}",
+    "neg": "-{self}",
+    "reciprocal": "1 / {self}",
+    "rsqrt": "1 / sqrt({self})",
+    "pow": "pow({self}, {exponent})",
+    "remainder": "mod({self}, {other})",
+    "sign": "sel({self} > 0, 1, sel({self} < 0, -1, 0))",
+    "sgn": "sel({self} > 0, 1, sel({self} < 0, -1, 0))",
+    "maximum": "max({self}, {other})",
+    "minimum": "min({self}, {other})",
+    "clamp_min": "max({self}, {min})",
+    "clamp_max": "min({self}, {max})",
+    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
+    "lerp": "sel(abs({weight}) < num(0.5), {self} + ({end} - {self}) * {weight},"
+    " {end} - ({end} - {self}) * (1 - {weight}))",
+    "xlogy": "sel(({self} == 0) & ({other} == {other}), 0, log({other}) * {self})",
+    "special_xlog1py": "sel(({self} == 0) & ({other} == {other}), 0, log1p({other}) * {self})",
+    "logaddexp": "max({self}, {other})"
+    " + log1p(exp(sel({self} == {other}, 0, -abs({self} - {other}))))",
+    "sigmoid": "1 / (1 + exp(-{self}))",
+    "sigmoid_backward": "(1 - {output}) * {grad_output} * {output}",
+    "tanh_backward": "(1 - {output} * {output}) * {grad_output}",
+    "relu": "max({self}, 0)",
+    "threshold_backward": "sel({self} <= {threshold}, 0, {grad_output})",
+    "leaky_relu": "sel({self} > 0, {self}, {negative_slope} * {self})",
+    "silu": "{self} / (1 + exp(-{self}))",
+    "softplus": "sel({beta} * {self} > {threshold}, {self}, log1p(exp({beta} * {self})) / {beta})",
+    "softplus_backward": "sel({beta} * {self} > {threshold}, {grad_output},"
+    " exp({beta} * {self}) * {grad_output} / (exp({beta} * {self}) + 1))",
+    "bitwise_and": "{self} & {other}",
+    "bitwise_or": "{self} | {other}",
+    "bitwise_xor": "{self} ^ {other}",
+}
+TESTS = {
+    "eq": "{self} == {other}",
+    "ne": "{self} != {other}",
+    "lt": "{self} < {other}",
+    "le": "{self} <= {other}",
+    "gt": "{self} > {other}",
+    "ge": "{self} >= {other}",
+    "isnan": "{self} != {self}",
+    "isinf": "({self} - {self} != 0) & ({self} == {self})",
+    "logical_not": "{self} == 0",
+    "logical_and": "({self} != 0) & ({other} != 0)",
+    "logical_or": "({self} != 0) | ({other} != 0)",
+}
+_POWERS = {
+    1: "{self}",
+    2: "{self} * {self}",
+    3: "{self} * {self} * {self}",
+    0.5: "sqrt({self})",
+    -0.5: "1 / sqrt({self})",
+    -1: "1 / {self}",
+    -2: "1 / ({self} * {self})",
+    -3: "1 / {self} / {self} / {self}",
+}
+
+
+@cache
+def functions_in(code: str) -> frozenset[str]:
+    return frozenset(re.findall(r"(\w+)\(", code))
+
+
+@cache
+def has_vector_form(code: str, dtype: torch.dtype) -> bool:
+    if dtype is torch.bool:  # A vector holds true as -1, which only these operators treat right.
+        return re.fullmatch(r"(\{\d+\}|[0&|^ ()]|[=!]=)*", code) is not None
+    return dtype is torch.float32 and functions_in(code).isdisjoint(_LIBM)
+
+
+@cache
+def _fields(formula: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(re.findall(r"\{(\w+)\}", formula)))
+
+
+@cache
+def _numbered(formula: str, ones: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """Without the factors that are 1, and with its fields numbered; and their names."""
+    for name in ones:
+        formula = formula.replace(f"{{{name}}} * ", "").replace(f" / {{{name}}}", "")
+    names = _fields(formula)
+    return formula.format(**{name: f"{{{i}}}" for i, name in enumerate(names)}), names
+
+
+def common_type(operands: Iterable[Operand]) -> torch.dtype:
+    """torch's rule: tensors outrank 0-dim ones, and those numbers, unless of a lower kind."""
+    ranked = []
+    for item in operands:
+        if isinstance(item, View):
+            dtype, rank = item.dtype, 2 if item.shape else 1
+        else:
+            kinds = {bool: torch.bool, int: torch.int64}
+            dtype, rank = kinds.get(type(item), torch.get_default_dtype()), 0
+        ranked.append(((dtype.is_floating_point, dtype is not torch.bool, rank), dtype))
+    best = max(rank for rank, _ in ranked)
+    return reduce(torch.promote_types, [dtype for rank, dtype in ranked if rank == best])
+
+
+def require_cheap(code: str, dtype: torch.dtype, size: int) -> None:
+    """Leave to torch what would call libm for many elements."""
+    slow = _LIBM if dtype is torch.float32 else _LIBM | _OWN
+    if size > _LARGEST_FOR_LIBM and not functions_in(code).isdisjoint(slow):
+        raise Unsupported
+
+
+def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> View:
+    formula = FORMULAS.get(name) or TESTS.get(name)
+    # An overload with other arguments, such as a rounding mode, means something else.
+    if formula is None or arguments.keys() != set(_fields(formula)):
+        raise Unsupported
+    dtype = common_type(arguments.values())
+    if name not in TESTS and not dtype.is_floating_point:
+        dtype = result.dtype
+    if name == "pow" and not isinstance(arguments["exponent"], View):
+        formula = _POWERS.get(arguments["exponent"], formula)
+    elif name == "remainder" and b.number(arguments["other"]) == 1:  # How counts are validated.
+        formula = "{self} - floor({self})" if dtype.is_floating_point else "{self} & 0"
+    ones = tuple(key for key, item in arguments.items() if b.number(item) == 1)
+    code, names = _numbered(formula, ones)
+    if not dtype.is_floating_point and ("/" in code or not functions_in(code) <= _FOR_INTEGERS):
+        raise Unsupported  # So integer division, which can trap, is never printed.
+    require_cheap(code, dtype, result.size)
+    operands = [arguments[key] for key in names]
+    if code == "{0}":
+        return b.cast(operands[0], dtype)
+    return (b.test if name in TESTS else b.map)(code, dtype, *operands)

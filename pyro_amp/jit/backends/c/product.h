@@ -1,0 +1,50 @@
+/* Small and thin float32 matrix products, a tile of HEIGHT rows and WIDTH vectors at a time.
+
+   Where the rows of `b` are contiguous, a vector holds neighbouring results. Where instead both
+   factors are contiguous along the sum (`is_dot`), it holds parts of one result. A tile that
+   would cross the edge repeats rows or columns instead. */
+
+#define TILE UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int w = 0; w < width; w++)
+struct matrix { i64 address, batch, row, column, term; };
+
+INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, int width) {
+  const i64 batches = row[0], rows = row[1], columns = row[2], terms = row[3];
+  const struct matrix *given = (const struct matrix *)(row + 4);
+  const struct matrix a = given[0], b = given[1], c = given[2];
+  const int across = is_dot ? 1 : LANES, along = is_dot ? LANES : 1;
+  for (i64 batch = 0; batch < batches; batch++) {
+    const float *left = (float *)ADDRESS(a.address) + batch * a.batch;
+    const float *right = (float *)ADDRESS(b.address) + batch * b.batch;
+    float *result = (float *)ADDRESS(c.address) + batch * c.batch;
+    for (i64 top = 0; top < rows; top += height)
+      for (i64 first = 0; first < columns; first += width * across) {
+        i64 i[8], j[8], k = 0;
+        vec sum[8][3], earlier[8][3];
+        TILE {
+          i[r] = min_i(top + r, rows - 1);
+          j[w] = min_i(first + w * across, columns - across);
+          sum[r][w] = VEC(0);
+        }
+#define LOAD(p) load_next_float(p, 1)
+#define LEFT (is_dot ? LOAD(left + i[r] * a.row + k) : VEC(left[i[r] * a.row + k * a.term]))
+#define RIGHT LOAD(is_dot ? right + j[w] * b.column + k : right + k * b.term + j[w])
+        for (int is_first = 1;; is_first = 0) { /* In blocks, for precision. */
+          for (i64 end = min_i(k + 128 * along, terms - along + 1); k < end; k += along)
+            TILE sum[r][w] += LEFT * RIGHT;
+          if (__builtin_expect(!is_first, 0)) TILE sum[r][w] += ((volatile vec(*)[3])earlier)[r][w];
+          if (k + along > terms) break;
+          TILE ((volatile vec(*)[3])earlier)[r][w] = sum[r][w], sum[r][w] = VEC(0);
+        }
+        if (is_dot && k < terms) {
+          mask fresh = lanes_from(k + LANES - terms);
+          k = terms - LANES;
+          TILE sum[r][w] += sel_v(fresh, LEFT, 0) * sel_v(fresh, RIGHT, 0);
+        }
+        TILE {
+          float *place = result + i[r] * c.row + j[w] * (is_dot ? c.column : 1);
+          if (is_dot) *place = across_sum(sum[r][w]); else *(unaligned *)place = sum[r][w];
+        }
+      }
+  }
+  return 0;
+}

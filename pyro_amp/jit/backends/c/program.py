@@ -1,0 +1,170 @@
+"""A graph as tables of kernel launches, calls of torch between them, and a plan for memory."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby, takewhile
+
+from pyro_amp.jit.backends.c.kernels import Kernel, Launch, launch
+from pyro_amp.jit.backends.c.lowering import Lowering
+from pyro_amp.jit.backends.c.schedule import schedule
+from pyro_amp.jit.backends.c.statements import CONSTANTS, REDUCTIONS, Builder, Call, Statement
+from pyro_amp.jit.backends.c.views import View
+from pyro_amp.jit.graph import Graph
+
+# Addresses are relative to these bases, and to one more for each input and each output.
+ARENA, POOL, NOISE, FIRST_INPUT = range(4)
+_ALIGNMENT = 64
+_LEAST_FOR_A_THREAD = 2**16  # Elements times statements.
+Group = list[Statement]
+Stage = Call | array
+
+
+class Program:
+    """Run `draws`, then `operations`, and if no flag is raised, `effects`.
+
+    `draws` are the first calls that need no input. They use only the memory at `NOISE`, so they
+    can be made ahead for many runs.
+    """
+
+    def __init__(self, graph: Graph, lanes: int, threads: int) -> None:
+        lowering = Lowering(graph, lanes)
+        builder = lowering.builder
+        self.outside = [lowering.roots[value.memory] for value in (*graph.inputs, *graph.outputs)]
+        self.places = {
+            view.memory: (base, 0) for base, view in enumerate(self.outside, FIRST_INPUT)
+        }
+        operations, effects = (
+            list(_tasks(schedule(steps), builder, lanes, threads))
+            for steps in (lowering.operations, lowering.effects)
+        )
+        self.draws: list = list(takewhile(self._needs_no_input, operations))
+        self.places[CONSTANTS] = POOL, 0
+        self.sizes = {**builder.sizes, CONSTANTS: len(builder.constants)}
+        self.constants = builder.constants
+        self.noise_bytes = 0
+        for memory in dict.fromkeys(m for call in self.draws for m in _memories(call)):
+            self.places[memory] = NOISE, self.noise_bytes
+            self.noise_bytes += _aligned(self.sizes[memory])
+
+        tasks = [*operations[len(self.draws) :], *effects]
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for position, task in enumerate(tasks):
+            for memory in _memories(task):
+                first.setdefault(memory, position)
+                last[memory] = position
+        local = {m for m in first if first[m] == last[m] and m not in self.places}.__contains__
+        launches = [
+            task if isinstance(task, Call) else [launch(part, lanes, local) for part in task]
+            for task in tasks
+        ]
+        self.arena_bytes = self._plan(launches, last)
+        self.kernels: dict[Kernel, int] = {}
+        count = len(operations) - len(self.draws)
+        self.operations, self.effects = (
+            self._stages(launches[:count]),
+            self._stages(launches[count:]),
+        )
+
+    def _needs_no_input(self, task: Call | list[Group]) -> bool:
+        return isinstance(task, Call) and all(
+            memory != CONSTANTS and memory not in self.places for memory in _memories(task)
+        )
+
+    def _plan(self, tasks: list[Call | list[Launch]], last: dict[int, int]) -> int:
+        """Give each memory a block of the arena, one that another of about its size has left."""
+        blocks: list[int] = []  # Their sizes.
+        block_of: dict[int, int] = {}
+        free: dict[int, list[int]] = defaultdict(list)
+        for position, task in enumerate(tasks):
+            if isinstance(task, Call):
+                used = _memories(task)
+            else:
+                used = [view.memory for part in task for view, _ in part.views]
+            used = [memory for memory in dict.fromkeys(used) if memory not in self.places]
+            for memory in used:
+                if memory not in block_of:
+                    size = _aligned(self.sizes[memory])
+                    if not free[size.bit_length()]:
+                        free[size.bit_length()].append(len(blocks))
+                        blocks.append(0)
+                    block_of[memory] = block = free[size.bit_length()].pop()
+                    blocks[block] = max(blocks[block], size)
+            for memory in used:
+                if last[memory] == position:
+                    free[_aligned(self.sizes[memory]).bit_length()].append(block_of[memory])
+        starts = [0, *accumulate(blocks)]
+        self.places.update({memory: (ARENA, starts[block]) for memory, block in block_of.items()})
+        return starts[-1]
+
+    def _stages(self, tasks: list[Call | list[Launch]]) -> list[Stage]:
+        stages: list = []
+        for is_call, run in groupby(tasks, lambda task: isinstance(task, Call)):
+            alike = list(run)
+            stages += alike if is_call else [self._table(alike)]
+        return stages
+
+    def _table(self, tasks: Iterable) -> array:
+        table = array("q")
+        for parts in tasks:
+            for kernel, lengths, views in parts:
+                row = [len(parts), self.kernels.setdefault(kernel, len(self.kernels)), *lengths]
+                for view, steps in views:
+                    base, start = self.places[view.memory]
+                    row += (base << 40) + start + view.offset * view.dtype.itemsize, *steps
+                table.extend([len(row) + 1, *row])
+        table.append(0)
+        return table
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _memories(task: Call | list[Group]) -> list[int]:
+    steps = [task] if isinstance(task, Call) else task[0]
+    return [view.memory for step in steps for view in (*step.reads, *step.writes)]
+
+
+def _tasks(
+    order: Iterable[Call | Group], b: Builder, lanes: int, threads: int
+) -> Iterator[Call | list[Group]]:
+    """Each group as parts that may run side by side, after what its reductions start from."""
+    for item in order:
+        if isinstance(item, Call):
+            yield item
+            continue
+        parts = _split(item, b, lanes, threads)
+        combining = b.take_steps()
+        for part in parts:
+            for statement in part:
+                if statement.start and statement.target:
+                    b.fill(statement.target, statement.start)
+        yield from ([[step]] for step in b.take_steps())
+        yield parts
+        yield from _tasks(([step] for step in combining), b, lanes, 1)
+
+
+def _split(group: Group, b: Builder, lanes: int, threads: int) -> list[Group]:
+    """Cut along one dimension. A reduction over it gets a total for each part, to be combined."""
+    shape = group[0].shape
+    count = min(threads, math.prod(shape) * len(group) // _LEAST_FOR_A_THREAD)
+    dims = [dim for dim, length in enumerate(shape) if length >= count * lanes]
+    dims = [dim for dim in dims if dim < 3 or group[0].action != "product"]
+    if count < 2 or not dims or any(s.action in ("put", "add") for s in group):
+        return [group]
+    dim = dims[0]
+    ends = [shape[dim] * part // count for part in range(count + 1)]
+    parts: list[Group] = [[] for _ in range(count)]
+    for s in group:
+        target, shift = s.target, 0
+        if target and s.action in REDUCTIONS and not target.stride[dim]:
+            target, shift = b.partial_totals(s, count)
+        for number, (part, start, end) in enumerate(zip(parts, ends, ends[1:])):
+            operands = tuple(view.narrow(dim, start, end - start) for view in s.operands)
+            cut: View | None = target and target.narrow(dim, start, end - start)
+            cut = cut and cut._replace(offset=cut.offset + number * shift)
+            part.append(s._replace(operands=operands, target=cut))
+    return parts

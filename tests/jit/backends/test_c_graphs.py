@@ -1,0 +1,99 @@
+"""Fusion, reuse of buffers and threads must not change what a graph computes."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from pyro_amp.jit.backends.c import C, program, schedule
+from pyro_amp.jit.backends.replay import REPLAY
+from tests.jit.backends.graphs import examples, record
+
+SIDE = 19
+VIEWS = [
+    lambda x: x,
+    lambda x: x,
+    lambda x: x.t(),
+    lambda x: x[3].expand(SIDE, SIDE),
+    lambda x: x[:, 5:6].expand(SIDE, SIDE),
+    lambda x: x.diagonal().expand(SIDE, SIDE),
+    lambda x: x.flatten()[7 : 7 + SIDE].expand(SIDE, SIDE),
+    lambda x: x.t().reshape(SIDE, SIDE),
+]
+NEW = [
+    lambda x, y: x + y,
+    lambda x, y: (x * y).tanh(),
+    lambda x, y: x.maximum(y) - 0.5,
+    lambda x, y: x.clone(),
+    lambda x, y: x * 1,
+    lambda x, y: torch.ones_like(x),
+    lambda x, y: x - y.mean(0),
+    lambda x, y: x - y.amax(1, keepdim=True),
+    lambda x, y: x + y.mean(),
+    lambda x, y: x @ y / 50,
+    lambda x, y: x + x @ y[0] / 50,
+    lambda x, y: (x.double() - y).float(),
+    lambda x, y: x[torch.arange(SIDE).flip(0)],
+    lambda x, y: torch.cat([x[:4], y[4:]]),
+    lambda x, y: x.sort(1)[0],  # Left to torch, as are the next two.
+    lambda x, y: torch.atan2(x, y.abs() + 1),
+    lambda x, y: x + torch.randn(SIDE, SIDE),
+]
+WRITES = [
+    lambda x, y: x.add_(y),
+    lambda x, y: x.mul_(0.5),
+    lambda x, y: x.copy_(y),
+    lambda x, y: x.t().sub_(y),
+    lambda x, y: x[2:].lerp_(y[:-2], 0.3),
+    lambda x, y: x[0].add_(x[1]),
+    lambda x, y: x[:, 3].zero_(),
+    lambda x, y: x.diagonal().add_(y[0]),
+    lambda x, y: x.index_add_(0, torch.arange(3), y[:3]),
+    lambda x, y: x.atan2_(y.abs() + 1),
+    lambda x, y: x[4].normal_(),
+]
+
+
+def random_function(seed):
+    """A function that computes from two inputs of its own, and writes to whatever it can."""
+    inputs = [torch.randn(SIDE, SIDE), torch.randn(SIDE + 1, SIDE + 2)[1:, 2:]]
+
+    def function():
+        choose, pool = random.Random(seed).choice, list(inputs)
+        for _ in range(12):
+            x, y = (choose(VIEWS)(choose(pool)) for _ in range(2))
+            if choose([True, True, False]):
+                pool.append(choose(NEW)(x, y))
+            else:
+                target = choose(pool)
+                is_shared = target.untyped_storage() is y.untyped_storage()
+                choose(WRITES)(target, y.clone() if is_shared else y)
+        return [choose(pool), pool[-1]]
+
+    return function
+
+
+def outcome(backend, graph, inputs):
+    copies = [torch.empty_strided(x.shape, x.stride()).copy_(x) for x in inputs]
+    executable, results = backend.compile(graph), []
+    torch.manual_seed(0)
+    for _ in range(2):  # The second run finds what the first left in the buffers.
+        flags, outputs = executable.run(copies)
+        assert flags == 0
+        results += outputs
+    return [*results, *copies, torch.rand(3)]
+
+
+@pytest.mark.parametrize("mode", ["apart", "fused", "threads"])
+def test_random_graphs_agree_with_replay(mode, monkeypatch):
+    if mode != "apart":
+        monkeypatch.setattr(schedule, "SMALLEST_FUSED", 2)
+    if mode == "threads":
+        monkeypatch.setattr(program, "_LEAST_FOR_A_THREAD", 1)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    seeds = examples(st.integers(), {"apart": 60, "fused": 30, "threads": 12}[mode])
+    functions = [random_function(f"{mode}{seed}") for seed in seeds]
+    graph, inputs = record(lambda: [x for function in functions for x in function()])
+    results, expected = outcome(C, graph, inputs), outcome(REPLAY, graph, inputs)
+    torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
