@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyro_amp._internal import pickling
 from pyro_amp._internal._upstream import stored_params, tree_leaves, tree_map_only
+from pyro_amp._internal.modules import eval_mode
 from pyro_amp.distributed.engine import DistributedEngine
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.train.checkpoint import format as file_format
@@ -44,7 +45,7 @@ class SVIModule(LightningModule):
         self._counter = nn.Parameter(torch.zeros(()))  # Lightning counts an optimizer's steps.
         self._parent_pid = os.getpid()
         self._first_batch: Any = None
-        self._modes: list[tuple[nn.Module, bool]] = []
+        self._networks: list[nn.Module] = []
 
     @property
     def model(self) -> Callable:
@@ -92,15 +93,7 @@ class SVIModule(LightningModule):
 
     def on_validation_start(self) -> None:
         self._move_to_device()
-        modules = self._engine.state.modules().values()
-        self._modes = [(module, module.training) for module in modules]
-        for module, _ in self._modes:
-            module.training = False
-
-    def on_validation_end(self) -> None:
-        for module, was_training in self._modes:
-            module.training = was_training
-        self._modes = []
+        self._networks = list(self._engine.state.modules().values())
 
     def training_step(self, batch: Any, batch_index: int) -> None:
         if self._first_batch is None and os.getpid() != self._parent_pid:
@@ -112,7 +105,7 @@ class SVIModule(LightningModule):
 
     def validation_step(self, batch: Any, batch_index: int, dataloader_idx: int = 0) -> None:
         # A sanity check may create the parameters, and those made in inference mode cannot train.
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), eval_mode(self._networks):
             copy = tree_map_only(Tensor, Tensor.clone, batch)
             loss = self._engine.evaluate_loss(*_arguments(copy))
         self._log("val_loss", loss, batch, on_step=False)
@@ -138,7 +131,7 @@ class SVIModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        run = state.pop("_engine").state
+        run, state["_networks"] = state.pop("_engine").state, []
         parts = self.model, self.guide, self.optim, run.elbo
         store = pyro.get_param_store().get_state()
         return {**state, "_packed": pickling.dumps((parts, store, run.state_dict()))}

@@ -292,6 +292,11 @@ def waiting_state(optim: Any) -> dict[str, Any]:
     return optim._state_waiting_to_be_consumed
 
 
+def start_optimizer(optim: Any, param: Tensor) -> None:
+    """Give a parameter that a stock `PyroOptim` has met a new optimizer, without a step."""
+    optim.optim_objs[param] = optim._get_optim(param)
+
+
 def subsample_marks(leaf: Tensor) -> dict[int, Tensor]:
     """The rows last subsampled from a parameter, which plates note for `DCTAdam`."""
     return getattr(leaf, "_pyro_subsample", {})

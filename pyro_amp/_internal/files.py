@@ -1,11 +1,16 @@
 """Writing files whole or not at all, and reading them without running their code."""
 
+import errno
+import glob
 import os
 import pickle
 import shutil
+import time
 import uuid
 import zipfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,21 +40,53 @@ def plain(value: Any, where: str = "state") -> Any:
     )
 
 
+def prepare_to_save(path: StrPath) -> None:
+    """Raise now if a save could not succeed later, and remove what killed saves have left."""
+    with _partial_file(path, stale_after=0) as partial:
+        partial.touch()
+
+
 def save_atomically(value: Any, path: StrPath) -> None:
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: create the folder {target.parent} first.")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
+    with _partial_file(path, stale_after=3600) as partial:  # Younger ones may be another writer's.
         with open(partial, "wb") as file:
             torch.save(value, file)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        if os.path.exists(path):
+            shutil.copymode(path, partial)
+        os.replace(partial, os.path.realpath(path))
+
+
+@contextmanager
+def _partial_file(path: StrPath, stale_after: float) -> Iterator[Path]:
+    """A name beside `path` to write under. Errors speak of `path`."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: create the folder {target.parent} first.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Name a file in it.")
+    for left in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            if not stale_after or time.time() - left.stat().st_mtime > stale_after:
+                left.unlink()
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+    except (OSError, RuntimeError) as error:
+        # torch answers a failed write with an error of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            problem = "the disk or its quota is full. An earlier file is whole. Free some space"
+        else:
+            problem = f"{cause.strerror}. Make the folder writable"
+        raise OSError(
+            cause.errno, f"Cannot save to {path}: {problem}, or save elsewhere."
+        ) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def load_safely(path: StrPath, map_location: Any = None, weights_only: bool = True) -> Any:

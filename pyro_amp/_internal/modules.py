@@ -3,10 +3,11 @@
 import dis
 import functools
 import logging
+import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -38,8 +39,9 @@ def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     seen: dict[int, Any] = {}
     pending = deque(roots.items())
-    while pending:
-        path, value = pending.popleft()
+    installed: deque[tuple[str, Any]] = deque()  # Followed last, so that other paths come first.
+    while pending or installed:
+        path, value = (pending or installed).popleft()
         if id(value) in seen:
             continue
         tree = value.named_modules(prefix=path) if isinstance(value, nn.Module) else [(path, value)]
@@ -54,7 +56,20 @@ def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
             for name, target in _references(part):
                 if not is_opaque(target):
                     pending.append((path if name is None else f"{path}.{name}", target))
+            installed += ((f"{path}.{name}", target) for name, target in _package_globals(part))
     return found
+
+
+@contextmanager
+def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    modes = [(module, module.training) for module in modules]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
 
 
 def is_opaque(value: Any) -> bool:
@@ -92,8 +107,36 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # Not assigned yet.
             yield name, cell.cell_contents
-    if is_library(function.__module__) or code.co_filename.startswith(_INSTALLED):
+    if not (is_library(function.__module__) or code.co_filename.startswith(_INSTALLED)):
+        yield from _globals(function)
+
+
+def _package_globals(function: Any) -> Iterator[tuple[str, Any]]:
+    """Of an installed package's globals, those that may lead to a network: all would be slow."""
+    if not isinstance(function, FunctionType) or is_library(function.__module__):
         return
+    if function.__code__.co_filename.startswith(_INSTALLED) and _uses_torch(function.__module__):
+        for name, value in _globals(function):
+            is_own = _package(value) == _package(function) and not isinstance(value, type)
+            may_hold = is_own or isinstance(value, nn.Module | dict | list | tuple)
+            if may_hold and not is_opaque(value):
+                yield name, value
+
+
+def _package(value: Any) -> str:
+    is_named = isinstance(value, ModuleType | FunctionType | type)
+    owner = value if is_named else type(value)
+    return str(owner.__name__ if isinstance(owner, ModuleType) else owner.__module__).split(".")[0]
+
+
+@functools.cache
+def _uses_torch(module_name: str) -> bool:
+    values = list(getattr(sys.modules.get(module_name), "__dict__", {}).values())
+    return any(_package(value) in ("torch", "pyro") for value in values)
+
+
+def _globals(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
     for name in global_names(code):
         value = function.__globals__.get(name)
         if isinstance(value, ModuleType) and not is_library(value.__name__):

@@ -20,8 +20,7 @@ from pyro_amp.distributed.layout import GlobalShare, Layout, Probe, refuse_joint
 from pyro_amp.distributed.owners import Owners
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import AmpOptim, Peers
-from pyro_amp.train.checkpoint import format as file_format
-from pyro_amp.train.chunks import ChunkSum
+from pyro_amp.train.chunks import ChunkSum, explaining_empty_data
 from pyro_amp.train.engine import Engine
 from pyro_amp.train.group import Group
 from pyro_amp.train.state import RunState
@@ -52,7 +51,7 @@ class DistributedEngine(Engine):
         return self._sharded or super().functions()
 
     def step(self, args: tuple, kwargs: dict) -> StepResult:
-        self._prepare(args, kwargs)
+        self.prepare(args, kwargs)
         seed, work = self._next_seed(), partial(self.attempt, self.gradients, args, kwargs)
         for _ in range(8):
             with self.tentative(self._norms) as sandbox:
@@ -71,7 +70,7 @@ class DistributedEngine(Engine):
     def step_chunked(self, chunks: Iterable, plate: str) -> StepResult:
         remaining, total = iter(chunks), ChunkSum(plate)
         first = self.group.together("step_chunked", lambda: _first_chunk(remaining))
-        self._prepare(first[0], {})
+        self.prepare(first[0], {})
         # Popped, so that the first chunk is freed like the others.
         everything = itertools.chain((first.pop() for _ in range(1)), remaining)
         with self.tentative(self._norms) as sandbox:
@@ -89,7 +88,7 @@ class DistributedEngine(Engine):
         return self._reduce_and_finish(result, weight)
 
     def evaluate_loss(self, args: tuple, kwargs: dict) -> float:
-        self._prepare(args, kwargs)
+        self.prepare(args, kwargs)
         with _seeded(self._next_seed()):
             evaluate = partial(super().evaluate_loss, args, kwargs)
             _, (loss,) = self.group.tally("evaluate_loss", evaluate, lambda loss: [loss])
@@ -149,7 +148,7 @@ class DistributedEngine(Engine):
             )
         return 1 / int(counts[0])
 
-    def _prepare(self, args: tuple, kwargs: dict) -> None:
+    def prepare(self, args: tuple, kwargs: dict) -> None:
         if not self._layout.is_agreed:
             with Sandbox(buffers=None):
                 self._agree_on_params(args, kwargs, {}, self._next_seed())
@@ -157,13 +156,15 @@ class DistributedEngine(Engine):
             uncut, self._uncut = self._uncut, None
             with Sandbox(buffers=None):  # Random state was set on loading, and may have moved on.
                 self._load_own_part(*uncut)
+        if self.state.undo_load is not None:
+            self.group.together("load", partial(self.settle, args, kwargs))
 
     def _agree_on_params(
         self, args: tuple, kwargs: dict, used: dict[str, Tensor], seed: int | None
     ) -> None:
         def look() -> Probe:
             self.settle(args, kwargs)
-            with _seeded(seed), Probe(self._plate) as probe:
+            with _seeded(seed), explaining_empty_data("A shard"), Probe(self._plate) as probe:
                 self.dry_run(args, kwargs)
             self._layout.check_plate(probe)
             modules = self.state.modules().values()
@@ -197,13 +198,12 @@ class DistributedEngine(Engine):
 
         self.group.together("save", write)
 
-    def load(self, path: StrPath) -> dict[str, Any] | None:
-        saved = self.group.together("load", lambda: file_format.read(path))
+    def load(self, saved: dict[str, Any], path: StrPath) -> dict[str, Any] | None:
         self.group.together(f"loading a file saved at step {saved['steps']}")
         own = joining.for_rank(saved, self.group)
         if self._sharded and not self._layout.is_agreed:
             self._uncut = saved, path
-            self.state.steps_taken = saved["steps"]
+            self.state.steps_taken, self.state.skips.total = saved["steps"], saved["skipped_steps"]
             random_state.set_state(own["random"])
         else:
             self._load_own_part(saved, path)

@@ -1,8 +1,12 @@
 """One full-batch gradient from chunks of a plate."""
 
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
+from pyro.poutine.indep_messenger import IndepMessenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 
 from pyro_amp._internal._upstream import stored_params
@@ -11,10 +15,26 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.objectives.result import StepResult
 
+_PLATE_MODULES = SubsampleMessenger.__module__, IndepMessenger.__module__
 _HINT = (
     "Give each chunk's rows to the plate as `subsample=`, with the full size, in the model and in "
     "the guide (for an autoguide, through `create_plates`)."
 )
+
+
+@contextmanager
+def explaining_empty_data(what: str) -> Iterator[None]:
+    """A plate divides by its number of rows, or asserts that it has some."""
+    try:
+        yield
+    except (ZeroDivisionError, AssertionError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_in_plate = frame.f_globals.get("__name__") in _PLATE_MODULES
+        if not (is_in_plate and "zero" in str(error)):
+            raise
+        raise ValueError(
+            f"{what} gives a plate no rows. Leave empty ones out, or split the data into fewer."
+        ) from error
 
 
 class ChunkSum:
@@ -32,7 +52,8 @@ class ChunkSum:
         for chunk in chunks:
             with Sandbox(random=False, buffers=None) as sandbox:
                 sandbox.gradients.hold([*stored_params().values(), *params.values()])
-                result = gradients(as_arguments(chunk), {}, self.plate)
+                with explaining_empty_data(f"Chunk {number}"):
+                    result = gradients(as_arguments(chunk), {}, self.plate)
                 params.update(result.params)
                 for holder in (sandbox, outer):
                     holder.gradients.include(params.values())

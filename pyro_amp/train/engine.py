@@ -1,6 +1,7 @@
 """The machinery behind `SVI`, `DistributedSVI` and `SVIModule`: steps, saving and loading."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -28,6 +29,9 @@ from pyro_amp.train.group import Group
 from pyro_amp.train.state import RunState
 
 _NOTHING = nullcontext()
+_MATRIX_REFUSAL = re.compile(
+    r"Expected parameter (\w+) .* constraint (Positive(?:Semid|D)efinite|\w+Cholesky)", re.DOTALL
+)
 Screen = Callable[[float], bool]
 
 
@@ -50,6 +54,7 @@ class Engine:
         self._is_fitting = False
         self._screen: Screen | None = None
         self._last_attempt: tuple[tuple, dict, dict] | None = None  # Its arguments and noise.
+        self._bad_matrix: str | None = None  # What its error said, if it was of that kind.
         self._faults_named: set[str] = set()
 
     def step(self, args: tuple, kwargs: dict) -> StepResult:
@@ -73,14 +78,15 @@ class Engine:
             self._is_fitting, self._screen, self._last_attempt = False, None, None
 
     def attempt(self, work: Callable[..., StepResult], args: tuple, kwargs: dict) -> StepResult:
-        """In `fit`, a NaN that validation meets is skipped, like one that reaches a gradient."""
+        """In `fit`, a NaN or a bad matrix that raises is skipped, like a NaN in a gradient."""
         if not self._is_fitting:
             return work(args, kwargs)
         self.settle(args, kwargs)
-        self._last_attempt = args, kwargs, random_state.torch_state()
+        self._last_attempt, self._bad_matrix = (args, kwargs, random_state.torch_state()), None
         try:
             return work(args, kwargs)
-        except (ValueError, RuntimeError):
+        except (ValueError, RuntimeError) as error:
+            self._bad_matrix = _bad_matrix(error)
             params = self.state.params or dict(stored_params())
             if not params or self._find_fault() is None:
                 raise
@@ -169,6 +175,10 @@ class Engine:
         if not self.state.params or self.state.undo_load is not None:
             self.state.settle(args, kwargs, self.dry_run)
 
+    def prepare(self, args: tuple, kwargs: dict) -> None:
+        """`settle`, for a caller outside a step: every rank must make this call."""
+        self.settle(args, kwargs)
+
     def dry_run(self, args: tuple, kwargs: dict) -> None:
         """Run the loss once so that lazy state appears, drawing and updating nothing."""
         with Sandbox(), pyro.validation_enabled(False):
@@ -181,7 +191,8 @@ class Engine:
         if self._last_attempt is None:
             return None
         args, kwargs, noise = self._last_attempt
-        return first_fault(lambda: self.parts.loss(*self.functions(), *args, **kwargs), noise)
+        fault = first_fault(lambda: self.parts.loss(*self.functions(), *args, **kwargs), noise)
+        return fault or self._bad_matrix
 
     def _name_fault(self) -> None:
         if (fault := self._find_fault()) is not None and fault not in self._faults_named:
@@ -192,11 +203,22 @@ class Engine:
         """`fit` is what the training loop adds to the file."""
         save_atomically({**self.state.state_dict(), "fit": plain(fit)}, path)
 
-    def load(self, path: StrPath) -> dict[str, Any] | None:
-        """Returns what the training loop had added."""
-        saved = file_format.read(path)
+    def read(self, path: StrPath) -> dict[str, Any]:
+        return self.group.together("load", lambda: file_format.read(path))
+
+    def load(self, saved: dict[str, Any], path: StrPath) -> dict[str, Any] | None:
+        """Take what `read` gave, and return what the training loop had added."""
         self.state.load_state_dict(saved, path)
         return saved.get("fit")
+
+
+def _bad_matrix(error: Exception) -> str | None:
+    """A description, if a factorisation failed or validation refused a matrix."""
+    if isinstance(error, torch.linalg.LinAlgError):
+        return f"a matrix could not be factorised ({str(error).partition(':')[0]})"
+    if refusal := _MATRIX_REFUSAL.search(str(error)):
+        return f"the matrix {refusal[1]} was refused as not {refusal[2]}"
+    return None
 
 
 def _number(loss: Any) -> Any:

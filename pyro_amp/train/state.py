@@ -1,23 +1,28 @@
 """All that a run needs to continue, to and from a dict."""
 
 import copy
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import pyro.infer
-from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
 from pyro_amp._internal import random_state
-from pyro_amp._internal._upstream import waiting_state
+from pyro_amp._internal._upstream import start_optimizer, stored_params, tree_map_only
 from pyro_amp._internal.files import plain
 from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import ParamCollector
+from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.skips import SkipCounter
+from pyro_amp.train import optimizers
 from pyro_amp.train.checkpoint.format import FORMAT, VERSION
 from pyro_amp.train.checkpoint.values import Mismatch, Restoration, gather
+
+_LIVE_RUNS: "weakref.WeakSet[RunState]" = weakref.WeakSet()
 
 
 class RunState:
@@ -36,6 +41,8 @@ class RunState:
         self.undo_load: Callable[[], None] | None = None  # Between the two halves.
         self._module_arguments: list[nn.Module] = []
         self._skips = SkipCounter()  # For Pyro's optimizers, which count none.
+        self._loaded: dict[str, Tensor] = {}  # The store's tensors that a load has filled.
+        _LIVE_RUNS.add(self)
 
     @property
     def skips(self) -> SkipCounter:
@@ -55,6 +62,45 @@ class RunState:
 
     def load_state_dict(self, state: dict[str, Any], source: Any) -> None:
         """Take all of `state`, or on an error nothing. Messages call it `source`."""
+        if self._would_overwrite_another(state["params"]):
+            gc.collect()  # An SVI that has been dropped lives on in a cycle.
+            if names := self._would_overwrite_another(state["params"]):
+                warn(
+                    f"Loading {source} overwrites {some_of(names)}, which another SVI's guide or "
+                    "model uses: Pyro has one store. To keep both, load and use each inside its "
+                    "own `with pyro.get_param_store().scope():`."
+                )
+        self._load(state, source)
+
+    def _would_overwrite_another(self, saved: dict[str, Tensor]) -> list[str]:
+        others = [run for run in _LIVE_RUNS if run.parts.guide != self.parts.guide]
+        return [
+            name
+            for name, leaf in stored_params().items()
+            if name in saved
+            and any(run.uses(name, leaf) for run in others)
+            and not leaf.detach().cpu().equal(saved[name].cpu())
+        ]
+
+    def uses(self, name: str, leaf: Tensor) -> bool:
+        return self.params.get(name) is leaf or self._loaded.get(name) is leaf
+
+    def snapshot(self) -> dict[str, Any]:
+        """A state to `go_back` to."""
+        return tree_map_only(Tensor, Tensor.clone, self.state_dict())
+
+    def go_back(self, snapshot: dict[str, Any]) -> None:
+        """Take an earlier state's parameters, buffers and optimizer. Noise and counts go on."""
+        optim, now = self.parts.optim, self._training_state()
+        stepped = list(optim.optim_objs)
+        self._load({**snapshot, **now, "optimizer": snapshot["optimizer"]}, "an earlier state")
+        self.skips.accept()
+        if not isinstance(optim, AmpOptim):  # As ours does, so that their rates can be changed.
+            for param in stepped:
+                if pyro.get_param_store().param_name(param) not in snapshot["optimizer"]:
+                    start_optimizer(optim, param)
+
+    def _load(self, state: dict[str, Any], source: Any) -> None:
         earlier = copy.deepcopy(self._training_state())
         pending = self.restoration, self.undo_load
         restoration = Restoration(state, source, self.modules(), self.params)
@@ -70,6 +116,7 @@ class RunState:
             undo_load()
             raise ValueError(f"Cannot load {source}: {error}") from error
         self.restoration, self.undo_load = restoration, undo_load
+        self._loaded = {k: leaf for k, leaf in stored_params().items() if k in state["params"]}
 
     def settle(self, args: tuple, kwargs: dict, dry_run: Callable[[tuple, dict], None]) -> None:
         """Finish a load, now that there are arguments with which to create lazy parameters."""
@@ -93,40 +140,23 @@ class RunState:
             undo_load()
             raise
         self.restoration, self.undo_load = None if restoration.is_complete else restoration, None
+        self._loaded = dict(used)
         restoration.commit(used)
 
     def _training_state(self) -> dict[str, Any]:
         return {
-            "optimizer": _optimizer_state(self.parts.optim),
+            "optimizer": optimizers.get_state(self.parts.optim),
             "loss": self.elbo.state_dict() if isinstance(self.elbo, AmpELBO) else {},
             "random": random_state.get_state(),
             "steps": self.steps_taken,
             "skipped_steps": self.skips.total,
+            "skipped_in_a_row": self.skips.in_a_row,
         }
 
     def _set_training_state(self, state: dict[str, Any]) -> None:
-        _set_optimizer_state(self.parts.optim, state["optimizer"])
+        optimizers.replace_state(self.parts.optim, state["optimizer"])
         if state["loss"] and isinstance(self.elbo, AmpELBO):
             self.elbo.load_state_dict(state["loss"])
         random_state.set_state(state["random"])
         self.steps_taken, self.skips.total = state["steps"], state["skipped_steps"]
-
-
-def _optimizer_state(optim: PyroOptim) -> dict[str, Any]:
-    if isinstance(optim, AmpOptim):
-        return optim.registry.get_state()
-    state = {**waiting_state(optim), **optim.get_state()}
-    if state.pop(None, None) and pyro.settings.get("module_local_params"):
-        raise ValueError(
-            "Pyro's optimizers cannot name module-local parameters. Use pyro_amp.optim."
-        )
-    return state
-
-
-def _set_optimizer_state(optim: PyroOptim, state: dict[str, Any]) -> None:
-    if isinstance(optim, AmpOptim):
-        optim.replace_state(state)
-    else:  # Pyro's reads loaded state only for parameters that it has not met.
-        optim.optim_objs.clear()
-        waiting_state(optim).clear()
-        optim.set_state(copy.deepcopy(state))
+        self.skips.in_a_row = state.get("skipped_in_a_row", 0)

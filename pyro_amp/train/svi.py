@@ -1,19 +1,25 @@
 """`SVI`: Pyro's, with less overhead, chunked steps, a training loop and checkpoints."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import pyro.infer
 from pyro.optim import PyroOptim
 
 from pyro_amp._internal.files import StrPath
 from pyro_amp.train.engine import Engine
-from pyro_amp.train.fitting import Fit
+from pyro_amp.train.fit.loop import Fit
+from pyro_amp.train.fit.options import Options
+from pyro_amp.train.fit.report import Report
 from pyro_amp.train.state import RunState
 
 
 class SVI(pyro.infer.SVI):
-    """Takes the arguments of `pyro.infer.SVI`, and any Pyro optimizer and loss."""
+    """Takes the arguments of `pyro.infer.SVI`, and any Pyro optimizer and loss.
+
+    Attributes:
+        report: What the last `fit` did, or None before the first.
+    """
 
     def __init__(
         self,
@@ -27,6 +33,8 @@ class SVI(pyro.infer.SVI):
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads, *args, **kwargs)
         self._engine = Engine(RunState(self, loss))
+        self._failed_at: tuple[StrPath | None, int] | None = None
+        self.report: Report | None = None
 
     @property
     def steps_taken(self) -> int:
@@ -60,20 +68,59 @@ class SVI(pyro.infer.SVI):
         checkpoint: StrPath | None = None,
         checkpoint_every: int = 1000,
         progress: bool = True,
+        callback_every: int = 1,
+        until_converged: bool = False,
+        validation: tuple | None = None,
+        schedules: Mapping[str, Callable[[int], Any]] | None = None,
+        scheduler_interval: Literal["step", "epoch"] | None = None,
+        recover: bool = False,
     ) -> list[float]:
-        """Take `num_steps` steps, and return their losses.
+        """Take up to `num_steps` steps, and return their losses. `report` then says how it went.
 
         Args:
-            args, kwargs: Passed to every step, after the batch if there is a `loader`.
+            args: Passed to every step, after the batch if there is a `loader`.
+            kwargs: Passed to every step, as they are at that time.
             loader: A `DataLoader`, or a list of batches, gone through again and again.
-            callback: Called with `steps_taken` and the loss after each step; True stops.
-            checkpoint: A file saved every `checkpoint_every` steps, at the end and on Ctrl-C.
-                If it exists, the run continues from it, and its steps count towards `num_steps`.
+            callback: Called with `steps_taken` and the loss. True stops, and nothing else does.
+            checkpoint: A file saved every `checkpoint_every` steps, at the end, and on Ctrl-C,
+                SIGTERM or an error in the callback or loader. If it exists, the run continues
+                from it, and its steps count towards `num_steps`.
             progress: Whether to show a progress bar.
+            callback_every: Call the callback only when `steps_taken` is a multiple of this.
+            until_converged: Lower the rate and average the parameters until more steps would not
+                change the posterior, and warn if `num_steps` comes first.
+            validation: All the model's positional arguments, for a held-out loss. The run stops
+                when that no longer improves, and ends on the best state.
+            schedules: Keyword arguments of the model, each as a function of `steps_taken`.
+            scheduler_interval: When to step the optimizer, if it is a scheduler.
+            recover: After a blow-up, go on from the last good state at a lower rate.
         """
+        options = Options(
+            num_steps=num_steps,
+            args=args,
+            kwargs={} if kwargs is None else kwargs,
+            loader=loader,
+            callback=callback,
+            callback_every=callback_every,
+            checkpoint=checkpoint,
+            checkpoint_every=checkpoint_every,
+            progress=progress,
+            until_converged=until_converged,
+            validation=validation,
+            schedules={} if schedules is None else schedules,
+            scheduler_interval=scheduler_interval,
+            recover=recover,
+        )
         is_wrapped = getattr(self.step, "__func__", None) is not SVI.step
-        options = args, kwargs, loader, callback, checkpoint, checkpoint_every
-        return Fit(self._engine, self.step, is_wrapped, num_steps, *options).run(progress)
+        run = Fit(self._engine, self.step, is_wrapped, options)
+        self.report = run.report
+        try:
+            # A retry of a run that failed redoes the steps since its checkpoint.
+            return run.run(may_go_back=self._failed_at == (checkpoint, self.steps_taken))
+        except BaseException:
+            if run.report.steps:
+                self._failed_at = checkpoint, self.steps_taken
+            raise
 
     def save(self, path: StrPath) -> None:
         """Write all that a run needs to continue. An earlier file stays whole if this fails."""
@@ -81,7 +128,7 @@ class SVI(pyro.infer.SVI):
 
     def load(self, path: StrPath) -> None:
         """Continue from a file that `save` wrote, whether or not the model has run yet."""
-        self._engine.load(path)
+        self._engine.load(self._engine.read(path), path)
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         """The loss, without taking a step."""

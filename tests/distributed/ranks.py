@@ -6,6 +6,7 @@ Run as `python -m tests.distributed.ranks FOLDER SIZE NAME...`. It forks, so tor
 import datetime
 import math
 import os
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -222,6 +223,7 @@ def faults_end_every_rank(folder):
         guide=AutoDiagonalNormal(hierarchy),
         shard_plate="cells",
     )
+    fails(hierarchy, Exception, "A shard gives a plate no rows", y[:rank], shard_plate="cells")
     svi = sharded()
     svi.step(y)
     before = values()
@@ -334,6 +336,63 @@ def each_global_has_its_optimizer_state_on_one_rank(folder):
         close((actual, saved), (own_rows(expected), expected_saved))
         holders = {n: sum(gathered(bool(s.get("optimizer", s)["state"]))) for n, s in state.items()}
         assert holders == {"AutoDelta.level": td.get_world_size(), "AutoDelta.mean": 1, "wide": 1}
+
+
+@scenario
+def fit_recovers_validates_and_resumes(folder):
+    def run(kind, y, **options):
+        svi = sharded(optim=SGD({"lr": 0.4}), elbo=AmpTraceELBO(compile=True), kind=kind)
+        asked = {"recover": True, "validation": (y,), "progress": False}
+        with warnings.catch_warnings(action="ignore", category=PyroAmpWarning):
+            svi.fit(130, (y,), **asked, **options)
+        return svi.report.rate_changes, svi.report.best_step, values()
+
+    def kill(step, loss):
+        if step == 70 and td.get_rank() == 1:
+            raise KeyError("killed")
+
+    changes, _, whole = run(SVI, Y)
+    y, path = shard(Y), folder / "recovered.pt"
+    expected = run(DistributedSVI, y)
+    assert expected[0] == changes and changes
+    torch.testing.assert_close(expected[2], own_rows(whole), rtol=0, atol=2e-3)
+    with pytest.raises((KeyError, RuntimeError), match="killed"):
+        run(DistributedSVI, y, checkpoint=path, callback=kill)
+    assert torch.load(path)["steps"] == 70
+    for _ in range(2):
+        torch.testing.assert_close(
+            run(DistributedSVI, y, checkpoint=path), expected, rtol=0, atol=0
+        )
+
+
+@scenario
+def fit_converges_and_resumes(folder):
+    def run(steps, **options):
+        svi = sharded(optim=Adam({"lr": 0.3}), elbo=AmpTraceELBO(compile=True))
+        svi.fit(steps, (y,), until_converged=True, progress=False, **options)
+        return svi.report.reason, svi.report.steps, values()
+
+    y, mean, path = shard(Y), Y.sum() / 15, folder / "converged.pt"
+    expected = run(20_000)
+    exact = {"AutoDelta.mean": mean, "AutoDelta.level": (y + mean) / 2}
+    torch.testing.assert_close(expected[2], exact, rtol=0, atol=0.02)
+    with pytest.warns(PyroAmpWarning, match="not converged"):
+        run(1500, checkpoint=path)
+    reason, *rest = run(20_000, checkpoint=path)
+    assert reason == expected[0] == "converged"
+    torch.testing.assert_close(rest, expected[1:], rtol=0, atol=0)
+
+
+@scenario
+def a_signal_to_one_rank_stops_and_saves_all(folder):
+    def callback(step, loss):
+        if step == 2 and td.get_rank() == 1:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        sharded().fit(9, (shard(Y),), callback=callback, checkpoint=folder / "a.pt", progress=False)
+    assert torch.load(folder / "a.pt")["steps"] == 2
 
 
 @scenario

@@ -7,6 +7,8 @@ from pyro_amp.distributed import shard
 from tests.distributed.ranks import SCENARIOS, Y, close, sharded
 from tests.helpers import run_python, values
 
+APART = "continues_the_relay", "fit_converges_and_resumes"
+
 
 def run_ranks(folder, size, *names, **environment):
     output = run_python(
@@ -18,7 +20,12 @@ def run_ranks(folder, size, *names, **environment):
 
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_scenarios(size, tmp_path):
-    run_ranks(tmp_path, size, *(name for name in SCENARIOS if name != "continues_the_relay"))
+    run_ranks(tmp_path, size, *(name for name in SCENARIOS if name not in APART))
+
+
+@pytest.mark.exhaustive
+def test_until_converged(tmp_path):
+    run_ranks(tmp_path, 2, "fit_converges_and_resumes")
 
 
 @pytest.mark.exhaustive

@@ -1,0 +1,113 @@
+"""`until_converged=True`: lower the rate and average, until more would not change the posterior.
+
+At a constant rate the parameters come to wander about a point, which their average finds, and
+which is off by about a constant times the rate. So averages at two rates give that bias.
+"""
+
+import math
+
+from torch import Tensor
+
+from pyro_amp._internal._upstream import stored_params
+from pyro_amp._internal.warnings import warn
+from pyro_amp.train import optimizers
+from pyro_amp.train.engine import Engine
+from pyro_amp.train.fit.distance import assign, flatten, ruler
+from pyro_amp.train.fit.monitor import LastStep, Monitor
+from pyro_amp.train.fit.report import Report
+from pyro_amp.train.fit.window import Window
+
+_TOLERANCE = 0.1  # In posterior sds, for the bias and three standard errors together.
+_RATE_FACTOR = 0.25
+_STRIDE = 7  # Steps between samples. A prime, so as not to meet the same batches in each epoch.
+_FIRST_BLOCK_SIZE = 6  # A slow drift shows best before the rate is lowered, and only given time.
+_GROWTH = 1.5
+
+
+class Convergence(Monitor):
+    name = "converged"
+    memory: Window
+
+    def __init__(self, engine: Engine, report: Report) -> None:
+        super().__init__(engine, report)
+        self._params: dict[str, Tensor] = {}
+        self.memory = Window(due=report.steps + _STRIDE, names=[], recoveries=0)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        memory = self.memory
+        memory.begin(_FIRST_BLOCK_SIZE)
+        memory.earlier = None  # The average at the rate before.
+        memory.rate = None  # The lowest, as we left it.
+        memory.is_still, memory.obstacle = False, "that is too few steps to tell"
+
+    def check(self, last: LastStep) -> bool:
+        memory = self.memory
+        memory.due = self.report.steps + _STRIDE
+        params = self._trained()
+        now = list(self._params), len(self.report.recoveries)
+        if now != (memory.names, memory.recoveries) or not last.is_settled:
+            memory.names, memory.recoveries = now
+            self._start_afresh()
+        if not last.is_settled:
+            memory.obstacle = "the schedules had not reached their final values for long"
+        elif params:
+            memory.add(flatten(params))
+        return memory.is_full and self._judge(last, params)
+
+    def _trained(self) -> list[Tensor]:
+        """Every parameter met so far: a step need not use them all."""
+        used = {name: p for name, p in self.engine.state.params.items() if p.requires_grad}
+        if any(self._params.get(name) is not param for name, param in used.items()):
+            stored = stored_params()
+            known = {name: stored[name] for name in self.memory.names if name in stored}
+            self._params = dict(sorted({**known, **self._params, **used}.items()))
+        return list(self._params.values())
+
+    def _judge(self, last: LastStep, params: list[Tensor]) -> bool:
+        memory, group = self.memory, self.engine.group
+        mean, drift = memory.mean(), memory.drift().nan_to_num(math.inf)
+        rate = min(optimizers.rates(self.engine.parts.optim), default=1.0)
+        memory.rate = memory.rate or rate
+        # The largest of many standard normals is about sqrt(2 log n).
+        memory.is_still = not group.any(bool(drift.max() > 2.7 + (2 * math.log(len(drift))) ** 0.5))
+        if not memory.is_still:
+            memory.obstacle = f"{self._name_at(int(drift.argmax()))!r} was still moving"
+        elif group.any(not rate > memory.rate / 10):
+            memory.obstacle = "something else lowers the rate, which hides whether it has"
+        elif memory.earlier is None:
+            self._lower_rate(mean)
+        else:
+            size, change = ruler(self.engine, last, params, mean), mean - memory.earlier.to(mean)
+            noise, distance = 3 * size(memory.standard_error().copysign(change)), size(change)
+            bias = distance * _RATE_FACTOR / (1 - _RATE_FACTOR)
+            if noise + bias < _TOLERANCE:
+                return True
+            memory.obstacle = f"the result may still be {noise + bias:.2g} posterior sds off"
+            # Where even the slowest parameter forgets itself within a block, a lower rate is free.
+            is_jittery = not group.any(bool(memory.roughness().min() < 1.2))
+            if is_jittery or bias > _TOLERANCE / 2 and distance > noise:
+                self._lower_rate(mean)
+        memory.begin(math.ceil(memory.block_size * _GROWTH))
+        return False
+
+    def _lower_rate(self, mean: Tensor) -> None:
+        self.scale_rates(_RATE_FACTOR)
+        self.memory.earlier, self.memory.rate = mean, self.memory.rate * _RATE_FACTOR
+
+    def _name_at(self, index: int) -> str:
+        for name, param in self._params.items():
+            if (index := index - len(flatten([param]))) < 0:
+                return name
+        raise IndexError(index)
+
+    def finish(self, last: LastStep) -> None:
+        memory, report = self.memory, self.report
+        is_current = memory.recoveries == len(report.recoveries)
+        if memory.is_still and memory.samples and is_current:
+            assign(self._trained(), memory.mean())
+        if report.reason == "num_steps":
+            warn(
+                f"fit has not converged in {report.steps} steps: {memory.obstacle}. Raise "
+                "num_steps. Centring and scaling the data, or a higher rate, often saves many."
+            )

@@ -1,0 +1,97 @@
+"""The arguments of `SVI.fit`, checked before any step."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import pyro.infer
+from pyro.optim import PyroLRScheduler
+from torch.utils.data import DataLoader
+
+from pyro_amp._internal.files import StrPath
+from pyro_amp._internal.params import as_arguments
+
+
+@dataclass(frozen=True)
+class Options:
+    num_steps: int
+    args: tuple
+    kwargs: Mapping[str, Any]  # The caller's own, which a callback may change.
+    loader: Iterable | None
+    callback: Callable[[int, float], Any] | None
+    callback_every: int
+    checkpoint: StrPath | None
+    checkpoint_every: int
+    progress: bool
+    until_converged: bool
+    validation: tuple | None
+    schedules: Mapping[str, Callable[[int], Any]]
+    scheduler_interval: str | None
+    recover: bool
+
+    def check(self, parts: pyro.infer.SVI) -> None:
+        for name, least in (("num_steps", 0), ("checkpoint_every", 1), ("callback_every", 1)):
+            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+        if isinstance(self.args, DataLoader):
+            raise TypeError("Pass a DataLoader by keyword: fit(num_steps, loader=loader).")
+        as_arguments(self.args)
+        for name, kind, wanted in (
+            ("kwargs", Mapping, "a dict of the model's keyword arguments"),
+            ("callback", Callable | None, "a function of the step count and the loss"),
+            ("checkpoint", str | os.PathLike | None, "the path of a file"),
+            ("until_converged", bool, "True or False"),
+            ("recover", bool, "True or False"),
+            ("validation", tuple | list | None, "a tuple of the model's arguments, such as (x,)"),
+            ("schedules", Mapping, "a dict such as {'kl_weight': lambda step: ...}"),
+        ):
+            if not isinstance(value := getattr(self, name), kind):  # type: ignore[arg-type]
+                raise TypeError(f"{name} must be {wanted}; got a {type(value).__name__}.")
+        self._check_schedules(parts.model)
+        if self.validation is not None:
+            keywords = dict.fromkeys([*self.kwargs, *self.schedules])
+            with _as_call_of(parts.model, "validation") as signature:
+                signature.bind(*self.validation, **keywords)
+        self._check_scheduler_interval(parts.optim)
+
+    def _check_schedules(self, model: Callable) -> None:
+        for name, schedule in self.schedules.items():
+            if not (isinstance(name, str) and callable(schedule)):
+                raise TypeError(
+                    f"schedules must map keywords to functions of the step; got {name!r}: "
+                    f"{schedule!r}. Pass a constant in kwargs."
+                )
+            if name in self.kwargs:
+                raise ValueError(f"{name!r} is in both schedules and kwargs. Keep one.")
+            with _as_call_of(model, "schedules") as signature:
+                signature.bind_partial(**{name: None})
+
+    def _check_scheduler_interval(self, optim: Any) -> None:
+        if (interval := self.scheduler_interval) is None:
+            return
+        if interval not in ("step", "epoch"):
+            problem = "must be 'step', 'epoch' or None"
+        elif not isinstance(optim, PyroLRScheduler):
+            problem = "needs a scheduler as the optimizer, such as pyro_amp.optim.ExponentialLR"
+        elif interval == "epoch" and self.loader is None:
+            problem = "needs a loader. Without one, use 'step'"
+        elif self.until_converged:
+            problem = "cannot go with until_converged, which lowers the rate itself. Keep one"
+        else:
+            return
+        raise ValueError(f"scheduler_interval={interval!r} {problem}.")
+
+
+@contextmanager
+def _as_call_of(model: Callable, option: str) -> Iterator[inspect.Signature]:
+    signature = inspect.signature(getattr(model, "forward", model), follow_wrapped=False)
+    try:
+        yield signature
+    except TypeError as error:
+        raise ValueError(
+            f"{option} does not fit the model: {error}. Give what it takes, which is {signature}."
+        ) from None

@@ -1,0 +1,67 @@
+"""`validation=`: a held-out loss, early stopping, and the best state."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+from pyro_amp._internal.modules import eval_mode
+from pyro_amp._internal.warnings import warn
+from pyro_amp.train.engine import Engine
+from pyro_amp.train.fit.monitor import LastStep, Monitor, mean_loss
+from pyro_amp.train.fit.report import Report
+from pyro_amp.train.fit.schedules import Schedules
+
+_DRAWS = 8  # The best state for a single draw of noise is one sd from the best for all.
+_PATIENCE = 5  # Checks without a new best.
+
+
+class Validation(Monitor):
+    """Checks come after the first step, every 100, and later as the run grows by a tenth."""
+
+    name = "validation"
+
+    def __init__(self, engine: Engine, report: Report, args: tuple, schedules: Schedules) -> None:
+        super().__init__(engine, report)
+        self._args, self._schedules = tuple(args), schedules
+        self.memory = SimpleNamespace(due=report.steps + 1, lowest=math.inf, best=None, misses=0)
+
+    def _held_out_loss(self, kwargs: dict[str, Any]) -> float:
+        kwargs = self._schedules.add_to(kwargs)  # Losses at changing values are not comparable.
+        with eval_mode(self.engine.state.modules().values()):
+            try:
+                return mean_loss(self.engine, self._args, kwargs, _DRAWS)
+            except Exception as error:
+                error.add_note("This came from the held-out loss: check `validation`.")
+                raise
+
+    def check(self, last: LastStep) -> bool:
+        memory, steps = self.memory, self.report.steps
+        memory.due = (steps + steps // 10) // 100 * 100 + 100
+        memory.misses = 0 if self._is_new_best(last) else memory.misses + last.is_settled
+        return memory.misses >= _PATIENCE
+
+    def _is_new_best(self, last: LastStep) -> bool:
+        memory, report = self.memory, self.report
+        try:
+            loss = self._held_out_loss(last.kwargs)
+        except ValueError:  # Validation refuses parameters that have exploded.
+            if memory.best is None:
+                raise
+            loss = math.nan
+        report.held_out = [pair for pair in report.held_out if pair[0] != report.steps]
+        report.held_out.append((report.steps, loss))
+        if is_best := loss < memory.lowest:
+            memory.lowest, memory.best = loss, self.engine.state.snapshot()
+            report.best_step = report.steps
+        return is_best
+
+    def finish(self, last: LastStep) -> None:
+        earlier = self.report.held_out
+        if self._is_new_best(last):
+            return
+        if self.memory.best is None:
+            warn("The held-out loss was never finite. Check the data in `validation`.")
+            return
+        self.engine.state.go_back(self.memory.best)
+        if self.report.best_step == self.report.steps:  # Averaging has made it worse since.
+            self.report.held_out = earlier
