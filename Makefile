@@ -43,7 +43,7 @@ bench: $(READY) $(VENV)/numpyro-installed
 	$(RUN) -m benchmarks $(ARGS)
 
 bench-cell2location: .venv-cell2location/installed
-	.venv-cell2location/bin/python -m benchmarks cell2location $(ARGS)
+	.venv-cell2location/bin/python -m benchmarks cell2location cell2location-convergence $(ARGS)
 
 cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m examples.cell2location_recipe $(ARGS)

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from benchmarks import chunked, compiled, functional, optimizers, precision, sharded
+from benchmarks import chunked, compiled, convergence, functional, optimizers, precision, sharded
 from benchmarks.measure import describe_machine
 
 SECTIONS = {
@@ -20,6 +20,8 @@ SECTIONS = {
     "functional": functional.overhead,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
+    "convergence": convergence.regressions,
+    "cell2location-convergence": convergence.cell2location,
 }
 
 
