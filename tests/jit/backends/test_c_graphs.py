@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from pyro_amp.jit.backends.c import C, program, schedule
+from pyro_amp.jit.backends.c import C, kernels, program, schedule
 from pyro_amp.jit.backends.replay import REPLAY
 from tests.jit.backends.graphs import examples, record
 
@@ -89,6 +89,7 @@ def outcome(backend, graph, inputs):
 def test_random_graphs_agree_with_replay(mode, monkeypatch):
     if mode != "apart":
         monkeypatch.setattr(schedule, "SMALLEST_FUSED", 2)
+        monkeypatch.setattr(kernels, "_SMALLEST_IN_VECTORS", 2)
     if mode == "threads":
         monkeypatch.setattr(program, "_LEAST_FOR_A_THREAD", 1)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

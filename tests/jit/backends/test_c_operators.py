@@ -169,6 +169,8 @@ ELEMENTWISE = {
     "sigmoid_backward": on(aten.sigmoid_backward, x, x),
     "tanh_backward": on(aten.tanh_backward, x, x),
     "threshold_backward": on(aten.threshold_backward, x, x, lambda t: 0),
+    "logsigmoid": on(aten.log_sigmoid_forward, x),
+    "logsigmoid backward": on(backward(F.logsigmoid), tame, tame),
     "leaky_relu": on(F.leaky_relu, x),
     "entropy": on(lambda x, y: F.binary_cross_entropy_with_logits(x, y, reduction="none"), x, x),
     "new": on(lambda x: (x.new_zeros(3), x.new_ones(2), x.new_full((9,), 2), x.clone().zero_()), x),
@@ -178,7 +180,7 @@ REDUCING = {
     **{name: on(getattr(torch, name), x) for name in ["sum", "mean", "max", "min", "any", "all"]},
     **{
         f"{name} along": on(getattr(torch, name), x, dim, keep)
-        for name in ["sum", "mean", "amax", "amin", "max", "any", "all", "logsumexp"]
+        for name in ["sum", "mean", "amax", "amin", "max", "min", "any", "all", "logsumexp"]
     },
     "sum of two": on(lambda x: (x.sum((0, -1)), x.sum(dtype=f64), x.any((0, -1))), x),
     **{f"norm {p}": on(lambda x, p=p: torch.linalg.vector_norm(x, p), x) for p in (1, 2, math.inf)},

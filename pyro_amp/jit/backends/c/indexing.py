@@ -1,4 +1,4 @@
-"""Rules for the operators that move elements. Every index is checked, then clamped."""
+"""Rules for the operators that move elements. A bad index is flagged, and read as 0."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,9 +19,10 @@ def _offsets(b: Builder, x: View, dim: int, index: View, from_end: bool = False)
         raise Unsupported
     length = x.shape[dim]
     index = b.cast(index, torch.int64)
-    b.check(Flags.BAD_INDEX, "({0} < {1}) | ({0} >= {2})", index, -length * from_end, length)
-    code = "max(0, min({1} - 1, sel({0} < 0, {0} + {1}, {0}))) * {2}"
-    return b.map(code, torch.int64, index, length, x.stride[dim])
+    if from_end:
+        index = b.map("sel({0} < 0, {0} + {1}, {0})", torch.int64, index, length)
+    b.check(Flags.BAD_INDEX, "outside({0}, {1})", index, length)
+    return b.map("sel(outside({0}, {1}), 0, {0}) * {2}", torch.int64, index, length, x.stride[dim])
 
 
 def _indexed(b: Builder, x: View, indices: Indices, from_end: bool = True) -> tuple[View, View]:

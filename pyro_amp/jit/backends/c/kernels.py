@@ -1,15 +1,17 @@
 """A group of statements as a kernel, which knows no sizes or addresses, and its arguments."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from pyro_amp.jit.backends.c.schedule import is_vectorisable
+from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, is_vectorisable
 from pyro_amp.jit.backends.c.statements import Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
 
 STRIDED = 2
+_SMALLEST_IN_VECTORS = 24  # Below this, sharing the scalar kernel saves more than vectors do.
 
 
 class Line(NamedTuple):
@@ -24,6 +26,7 @@ class Line(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    is_heavy: bool
     is_vector: bool
     depth: int  # Of its loops.
     dtypes: tuple[torch.dtype, ...]
@@ -53,18 +56,21 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     views = [view for view in numbers if view not in in_register]
     if group[0].action == "product":
         views = [*group[0].operands, *group[0].writes]
-        kernel = Kernel(True, 4, (), (), (lines[0]._replace(operands=(), target=None),))
+        kernel = Kernel(True, True, 4, (), (), (lines[0]._replace(operands=(), target=None),))
         return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])
     loops = merged(group[0].shape, [view.stride for view in views]) or [(1, (0,) * len(views))]
     long = [loop for loop in reversed(loops) if loop[0] >= lanes]
-    is_vector = bool(long) and is_vectorisable(group[0])
+    size = math.prod(group[0].shape)
+    is_heavy = size >= SMALLEST_FUSED and len(group) > 1
+    is_vector = bool(long) and size >= _SMALLEST_IN_VECTORS and is_vectorisable(group[0])
     if is_vector:
         inner = min(long, key=lambda loop: sum(step not in (0, 1) for step in loop[1]))
         loops = [*(loop for loop in loops if loop is not inner), inner]
     # Small scalar kernels would differ in their steps alone, and gain nothing by it.
-    known = (0, 1) if is_vector or len(group) > 1 else (0,) if group[0].start else ()
+    known = (0, 1) if is_vector or is_heavy else (0,) if group[0].start else ()
     steps = {view: step if step in known else STRIDED for view, step in zip(views, loops[-1][1])}
     dtypes = tuple([view.dtype for view in numbers])
-    kernel = Kernel(is_vector, len(loops), dtypes, tuple(map(steps.get, numbers)), tuple(lines))
+    classes = tuple(map(steps.get, numbers))
+    kernel = Kernel(is_heavy, is_vector, len(loops), dtypes, classes, tuple(lines))
     lengths, strides = zip(*loops)
     return Launch(kernel, lengths, list(zip(views, zip(*strides))))

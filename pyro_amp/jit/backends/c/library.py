@@ -18,8 +18,8 @@ from pyro_amp.jit.refusal import Refusal
 
 _LARGEST_CACHE_BYTES = 64 * 2**20
 # Never -ffast-math: NaN and infinities must behave as they do in torch.
-_FLAGS = "-std=gnu11 -O2 -shared -fPIC -w -fwrapv -fno-strict-aliasing -fno-math-errno"
-_FLAGS += " -ffp-contract=fast -ftree-vectorize"
+_FLAGS = "-std=gnu11 -O1 -shared -fPIC -w -fwrapv -fno-strict-aliasing -fno-math-errno"
+_FLAGS += " -ffp-contract=fast -fexpensive-optimizations"
 # Lanes and flags for each kind of CPU that torch tells apart.
 _INSTRUCTIONS = {
     "AVX2": (8, "-mavx2 -mfma"),

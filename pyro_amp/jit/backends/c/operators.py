@@ -6,11 +6,12 @@ it returns is cast and fitted to the result, so it may ignore `keepdim` and `dty
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from pyro_amp.jit.backends.c.pointwise import common_type, require_cheap
+from pyro_amp.jit.backends.c.pointwise import common_type
 from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
@@ -61,13 +62,35 @@ def _clamp(b: Builder, out: View, x: View, low: Operand | None, high: Operand | 
     return b.map(code, common_type([x, *limits]), x, *limits)
 
 
+def _times_log(code: str) -> Callable:
+    def lower(b: Builder, out: View, x: Operand, y: Operand) -> View:
+        log = b.map(code, out.dtype, y)  # Apart, so that it comes before broadcasting.
+        return b.map("sel(({0} == 0) & ({1} == {1}), 0, {0} * {2})", out.dtype, x, y, log)
+
+    return lower
+
+
+rule("xlogy.Tensor")(_times_log("log({0})"))
+rule("special_xlog1py")(_times_log("log1p({0})"))
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(b: Builder, out: View, x: View) -> tuple[View, View]:
+    """The second result is what torch's backward expects."""
+    small = b.map("exp(-abs({0}))", x.dtype, x)
+    return b.map("min({0}, 0) - log1p({1})", x.dtype, x, small), small
+
+
+rule("log_sigmoid_backward")(
+    lambda b, out, *given: b.map("{0} * sel({1} < 0, 1, {2}) / (1 + {2})", out.dtype, *given)
+)
+
+
 @rule("binary_cross_entropy_with_logits")
 def _cross_entropy(b: Builder, out: View, x: View, target: View, *options: Any) -> View:
     if options != (None, None, 0) or x.dtype is not target.dtype:
         raise Unsupported
-    code = "(1 - {1}) * {0} - (min({0}, 0) - log1p(exp(-abs({0}))))"
-    require_cheap(code, x.dtype, x.size)
-    return b.map(code, x.dtype, x, target)
+    return b.map("(1 - {1}) * {0} - {2}", x.dtype, x, target, _log_sigmoid(b, out, x)[0])
 
 
 def _reduction(action: str) -> Callable:
@@ -90,14 +113,19 @@ def _mean(b: Builder, out: View, x: View, *options: Any) -> View:
     return b.map("{0} / {1}", out.dtype, _sum(b, out, x, *options), x.size // out.size)
 
 
-@rule("max.dim")
-def _max_with_index(b: Builder, out: View, x: View, dim: int, _: bool) -> tuple[View, View]:
+def _with_index(
+    action: str, b: Builder, out: View, x: View, dim: int, _: bool
+) -> tuple[View, View]:
     if not x.shape:
         raise Unsupported
-    top = b.reduce("max", dimensions(x, dim), x)
+    top = b.reduce(action, dimensions(x, dim), x)
     is_top = b.test("({0} == {1}) | ({0} != {0})", x.dtype, x, top)
     index = b.where(is_top, positions(b, x.shape, dim), x.shape[dim], torch.int64)
     return top, b.reduce("min", dimensions(x, dim), index)
+
+
+rule("max.dim")(partial(_with_index, "max"))
+rule("min.dim")(partial(_with_index, "min"))
 
 
 @rule("linalg_vector_norm")
@@ -124,7 +152,6 @@ def _running_sum(b: Builder, out: View, x: View, dim: int, _: Any) -> View:
 
 def _exponentials(b: Builder, x: View, shift: View, dims: Dims) -> tuple[View, View]:
     """exp(x - shift), and its sum."""
-    require_cheap("exp({0})", x.dtype, x.size)
     terms = b.map("exp({0} - {1})", x.dtype, x, shift)
     return terms, b.reduce("sum", dimensions(x, dims), terms)
 
@@ -157,6 +184,5 @@ def _softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: A
 
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> View:
-    require_cheap("exp({0})", y.dtype, y.size)
     total = b.reduce("sum", dimensions(y, dim), grad)
     return b.map("{0} - exp({1}) * {2}", y.dtype, grad, y, total)

@@ -7,17 +7,13 @@ from typing import Any
 
 import torch
 
+from pyro_amp.jit.backends.c.expressions import ONLY_SCALAR, WITH_VECTOR_FORM, functions_in
 from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
-# Functions of runtime.h. The first kind have a vector form in float32; the others call libm.
-_OWN = {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}
-_LIBM = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "erf", "erfc", "pow", "mod"}
-_ROUNDING = {"floor", "ceil", "round", "trunc"}
 _FOR_INTEGERS = {"sel", "max", "min", "abs"}
-_LARGEST_FOR_LIBM = 256  # Beyond this, torch's vector functions are worth a call.
-
-_PLAIN = (_OWN | _LIBM | _ROUNDING | {"abs", "sqrt"}) - {"pow", "mod"}
+_PLAIN = (WITH_VECTOR_FORM | ONLY_SCALAR) - {"pow", "mod"}
+_PLAIN |= {"abs", "sqrt", "floor", "ceil", "round", "trunc"}
 FORMULAS = {
     **{name: name + "({self})" for name in sorted(_PLAIN)},
     "add": "{self} + {alpha} * {other}",
@@ -40,8 +36,6 @@ FORMULAS = {
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
     "lerp": "sel(abs({weight}) < num(0.5), {self} + ({end} - {self}) * {weight},"
     " {end} - ({end} - {self}) * (1 - {weight}))",
-    "xlogy": "sel(({self} == 0) & ({other} == {other}), 0, log({other}) * {self})",
-    "special_xlog1py": "sel(({self} == 0) & ({other} == {other}), 0, log1p({other}) * {self})",
     "logaddexp": "max({self}, {other})"
     " + log1p(exp(sel({self} == {other}, 0, -abs({self} - {other}))))",
     "sigmoid": "1 / (1 + exp(-{self}))",
@@ -84,18 +78,6 @@ _POWERS = {
 
 
 @cache
-def functions_in(code: str) -> frozenset[str]:
-    return frozenset(re.findall(r"(\w+)\(", code))
-
-
-@cache
-def has_vector_form(code: str, dtype: torch.dtype) -> bool:
-    if dtype is torch.bool:  # A vector holds true as -1, which only these operators treat right.
-        return re.fullmatch(r"(\{\d+\}|[0&|^ ()]|[=!]=)*", code) is not None
-    return dtype is torch.float32 and functions_in(code).isdisjoint(_LIBM)
-
-
-@cache
 def _fields(formula: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(re.findall(r"\{(\w+)\}", formula)))
 
@@ -123,13 +105,6 @@ def common_type(operands: Iterable[Operand]) -> torch.dtype:
     return reduce(torch.promote_types, [dtype for rank, dtype in ranked if rank == best])
 
 
-def require_cheap(code: str, dtype: torch.dtype, size: int) -> None:
-    """Leave to torch what would call libm for many elements."""
-    slow = _LIBM if dtype is torch.float32 else _LIBM | _OWN
-    if size > _LARGEST_FOR_LIBM and not functions_in(code).isdisjoint(slow):
-        raise Unsupported
-
-
 def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> View:
     formula = FORMULAS.get(name) or TESTS.get(name)
     # An overload with other arguments, such as a rounding mode, means something else.
@@ -146,7 +121,6 @@ def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> Vie
     code, names = _numbered(formula, ones)
     if not dtype.is_floating_point and ("/" in code or not functions_in(code) <= _FOR_INTEGERS):
         raise Unsupported  # So integer division, which can trap, is never printed.
-    require_cheap(code, dtype, result.size)
     operands = [arguments[key] for key in names]
     if code == "{0}":
         return b.cast(operands[0], dtype)

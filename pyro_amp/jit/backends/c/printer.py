@@ -164,7 +164,8 @@ def _function(kernel: Kernel, name: str) -> str:
         body = f"return product(row, bases, {kernel.lines[0].code});"
     else:
         body = _Printer(kernel).source()
-    return f"static int {name}(const i64 *row, char *const *bases) {{\n{body}\n}}"
+    effort = "HEAVY " if kernel.is_heavy else ""
+    return f"{effort}static int {name}(const i64 *row, char *const *bases) {{\n{body}\n}}"
 
 
 def source(kernels: Sequence[Kernel], lanes: int) -> str:
@@ -173,6 +174,7 @@ def source(kernels: Sequence[Kernel], lanes: int) -> str:
     return "\n".join(
         [
             f"#define LANES {lanes}",
+            f"#define LANE_NUMBERS {', '.join(map(str, range(lanes)))}",
             *(
                 (folder / name).read_text()
                 for name in ("scalar.h", "vector.h", "special.h", "product.h")

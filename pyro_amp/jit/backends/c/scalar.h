@@ -1,12 +1,16 @@
 /* Functions of one element. The suffix is f for float, d for double and i for any integer.
    No header is included, so nothing but the compiler and libm need be installed. */
 
-#ifndef __clang__ /* Interleaving long chains makes heavy loops a fifth faster. */
-#pragma GCC optimize("schedule-insns", "sched-pressure", "wrapv", "no-strict-aliasing")
-#endif
-
 typedef long long i64;
 #define INLINE static inline __attribute__((always_inline, unused))
+/* Only kernels with much work are worth more than -O1. Interleaving their long chains of
+   instructions, which GCC does not do for x86 unless asked, makes them a fifth faster. */
+#ifdef __clang__
+#define HEAVY
+#else
+#define HEAVY __attribute__((optimize("O2", "tree-vectorize", "schedule-insns", "sched-pressure", \
+                                      "wrapv", "no-strict-aliasing", "no-math-errno")))
+#endif
 #define INFINITE __builtin_inff()
 /* The table gives an address as the number of a base, and below it, bytes from there. */
 #define ADDRESS(entry) address(entry, bases)
@@ -22,6 +26,7 @@ INLINE void *address(i64 entry, char *const *bases) {
   INLINE T max_##s(T a, T b) { return a > b || a != a ? a : b; } \
   INLINE T min_##s(T a, T b) { return a < b || a != a ? a : b; }
 BASICS(float, f) BASICS(double, d) BASICS(i64, i)
+INLINE int outside_i(i64 index, i64 length) { return (unsigned long long)index >= length; }
 INLINE i64 abs_i(i64 x) { return x < 0 ? -x : x; }
 
 #define LIBM(name, libm)                                            \

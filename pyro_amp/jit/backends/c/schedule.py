@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pyro_amp.jit.backends.c.pointwise import has_vector_form
+from pyro_amp.jit.backends.c.expressions import has_vector_form
 from pyro_amp.jit.backends.c.statements import CONSTANTS, Call, Statement, Step
 from pyro_amp.jit.backends.c.views import View
 

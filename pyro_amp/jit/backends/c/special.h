@@ -78,7 +78,8 @@ RARE vec careful_log(vec x) {
 #define BY_LANE(name)                                                   \
   RARE vec careful_##name(vec x) {                                      \
     vec result = plain_##name(x);                                       \
-    EACH_LANE if (!is_plain(x)[lane]) result[lane] = name##_f(x[lane]); \
+    for (int lane = 0; lane < LANES; lane++)                            \
+      if (!is_plain(x)[lane]) result[lane] = name##_f(x[lane]);         \
     return result;                                                      \
   }
 BY_LANE(lgamma) BY_LANE(digamma)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pyro_amp.jit.backends.c.expressions import is_faster_in_torch
 from pyro_amp.jit.backends.c.views import Ints, View, broadcast_shape, outermost_first
 from pyro_amp.jit.graph import Flags, Operation, Value
 
@@ -150,6 +151,8 @@ class Builder:
         """Along a dimension where no operand varies, this computes one element."""
         shape = broadcast_shape(operands)
         views = _distinct([view.expand(shape) for view in operands])
+        if is_faster_in_torch(code, dtype, views[0].size):
+            raise Unsupported
         key = action, code, dtype, result_type, *views
         if key not in self._known or any(view.memory in self._changing for view in views):
             leader = max(views, key=lambda view: sum(map(bool, view.stride)))

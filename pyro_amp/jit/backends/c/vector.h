@@ -7,16 +7,20 @@ typedef int mask __attribute__((vector_size(4 * LANES)));
 typedef unsigned bits __attribute__((vector_size(4 * LANES)));
 #define BLOCK (64 * LANES)
 #define UNROLLED _Pragma("GCC unroll 16")
-#define EACH_LANE for (int lane = 0; lane < LANES; lane++)
+#define EACH_LANE UNROLLED for (int lane = 0; lane < LANES; lane++)
 /* A number or a vector, as a vector. Subtracting keeps the sign of a zero. */
 #define VEC(x) ((x) - (vec){0})
 
-INLINE mask lane_numbers(void) {
-  mask x;
-  UNROLLED EACH_LANE x[lane] = lane;
-  return x;
+INLINE mask lanes_from(int first) { return (mask){LANE_NUMBERS} >= first; }
+INLINE mask exchanged(mask x, int distance) {
+#ifdef __clang__
+  mask y;
+  EACH_LANE y[lane] = x[lane ^ distance];
+  return y;
+#else
+  return __builtin_shuffle(x, (mask){LANE_NUMBERS} ^ distance);
+#endif
 }
-INLINE mask lanes_from(int first) { return lane_numbers() >= first; }
 INLINE mask blend_mask(mask c, mask a, mask b) { return (c & a) | (~c & b); }
 INLINE vec blend_vec(mask c, vec a, vec b) { return (vec)blend_mask(c, (mask)a, (mask)b); }
 #define sel_v(c, a, b) blend_vec(c, VEC(a), VEC(b))
@@ -33,34 +37,41 @@ INLINE vec load_next_float(const float *p, i64 step) { return *(const unaligned 
 INLINE void store_next_float(float *p, i64 step, vec x) { *(unaligned *)p = x; }
 INLINE vec load_strided_float(const float *p, i64 step) {
   vec x;
-  UNROLLED EACH_LANE x[lane] = p[lane * step];
+  EACH_LANE x[lane] = p[lane * step];
   return x;
 }
 INLINE void store_strided_float(float *p, i64 step, vec x) { EACH_LANE p[lane * step] = x[lane]; }
+INLINE void add_strided_double(double *p, i64 step, vec x) { EACH_LANE p[lane * step] += x[lane]; }
+INLINE void add_next_double(double *p, i64 step, vec x) {
+  typedef float half __attribute__((vector_size(2 * LANES)));
+  typedef double wide __attribute__((vector_size(4 * LANES), aligned(8)));
+  union { vec whole; half halves[2]; } parts = {x};
+  ((wide *)p)[0] += __builtin_convertvector(parts.halves[0], wide);
+  ((wide *)p)[1] += __builtin_convertvector(parts.halves[1], wide);
+}
 INLINE mask load_same_bool(const _Bool *p, i64 step) { return (mask){0} - (int)*p; }
 INLINE mask load_strided_bool(const _Bool *p, i64 step) {
   mask x;
-  EACH_LANE x[lane] = -((const unsigned char *)p)[lane * step];
-  return x;
+  EACH_LANE x[lane] = p[lane * step];
+  return -x;
 }
-INLINE void store_strided_bool(_Bool *p, i64 step, mask x) {
-  EACH_LANE ((unsigned char *)p)[lane * step] = x[lane] & 1;
+INLINE void store_strided_bool(_Bool *p, i64 step, mask x) { EACH_LANE p[lane * step] = x[lane]; }
+/* Four booleans at a time, as the bytes of a little-endian word. */
+typedef int word __attribute__((aligned(1)));
+#define OWN_BYTE (((mask){0} + 1) << 8 * ((mask){LANE_NUMBERS} & 3))
+INLINE mask load_next_bool(const _Bool *p, i64 step) {
+  mask x;
+  EACH_LANE x[lane] = ((const word *)p)[lane / 4];
+  return (x & OWN_BYTE) != 0;
 }
-INLINE void add_strided_double(double *p, i64 step, vec x) { EACH_LANE p[lane * step] += x[lane]; }
-#define load_next_bool load_strided_bool
-#define store_next_bool store_strided_bool
-#define add_next_double add_strided_double
+INLINE void store_next_bool(_Bool *p, i64 step, mask x) {
+  x &= OWN_BYTE;
+  x |= exchanged(x, 1);
+  x |= exchanged(x, 2);
+  UNROLLED for (int lane = 0; lane < LANES; lane += 4) *(word *)(p + lane) = x[lane];
+}
 
 /* Combining all lanes, by exchanging them with ever nearer neighbours. */
-INLINE mask exchanged(mask x, int distance) {
-#ifdef __clang__
-  mask y;
-  UNROLLED EACH_LANE y[lane] = x[lane ^ distance];
-  return y;
-#else
-  return __builtin_shuffle(x, lane_numbers() ^ distance);
-#endif
-}
 #define ACROSS(T, name, V, combine)                          \
   INLINE T across_##name(V x) {                              \
     if (LANES > 8) x = combine(x, (V)exchanged((mask)x, 8)); \

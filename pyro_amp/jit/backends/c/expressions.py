@@ -1,0 +1,30 @@
+"""What the functions of the headers allow an expression to do."""
+
+import re
+from functools import cache
+
+import torch
+
+WITH_VECTOR_FORM = {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}  # In float32.
+ONLY_SCALAR = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "erf", "erfc"}
+ONLY_SCALAR |= {"pow", "mod"}
+_VECTORISED_BY_TORCH = (WITH_VECTOR_FORM | ONLY_SCALAR) - {"lgamma", "digamma"}
+_MOST_CALLS_OF_LIBM = 1024
+
+
+@cache
+def functions_in(code: str) -> frozenset[str]:
+    return frozenset(re.findall(r"(\w+)\(", code))
+
+
+@cache
+def has_vector_form(code: str, dtype: torch.dtype) -> bool:
+    if dtype is torch.bool:  # A vector holds true as -1, which only these operators treat right.
+        return re.fullmatch(r"(\{\d+\}|[0&|^ ()]|[=!]=)*", code) is not None
+    return dtype is torch.float32 and functions_in(code).isdisjoint(ONLY_SCALAR)
+
+
+def is_faster_in_torch(code: str, dtype: torch.dtype, size: int) -> bool:
+    if size <= _MOST_CALLS_OF_LIBM or has_vector_form(code, dtype):
+        return False
+    return not functions_in(code).isdisjoint(_VECTORISED_BY_TORCH)
