@@ -87,7 +87,7 @@ def regressions() -> None:
         _section("until_converged, on models held aside", HELD_ASIDE)
 
 
-def cell2location(spots: int = 100, genes: int = 200, types: int = 5, epochs: int = 30_000) -> None:
+def cell2location(spots: int = 50, genes: int = 100, types: int = 5, epochs: int = 30_000) -> None:
     """Against cell2location's own advice: 30,000 epochs of Adam at 0.002."""
     try:
         from benchmarks.cell2location_workload import workload
@@ -96,14 +96,17 @@ def cell2location(spots: int = 100, genes: int = 200, types: int = 5, epochs: in
         return
     torch.set_num_threads(1)
 
-    def run(rate: float, seed: int, steps: int, **options: bool) -> tuple[SVI, np.ndarray]:
+    def run(rate: float, seed: int, steps: int, **options: bool) -> tuple:
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
         model, guide, args = workload(spots=spots, genes=genes, types=types)
         pyro.set_rng_seed(seed)
         svi = SVI(model, guide, Adam({"lr": rate}), AmpTraceELBO(compile=True))
-        svi.fit(steps, args, progress=False, **options)
-        return svi, guide.median()["w_sf"].cpu().numpy().ravel()
+        with warnings.catch_warnings(action="ignore", category=PyroAmpWarning):
+            svi.fit(steps, args, progress=False, **options)
+        pyro.set_rng_seed(0)
+        loss = statistics.mean(svi.evaluate_loss(*args) for _ in range(100))
+        return svi, guide.median()["w_sf"].cpu().numpy().ravel(), loss
 
     rows, reference = [], None
     for label, rate, seed, steps, options in (
@@ -111,12 +114,12 @@ def cell2location(spots: int = 100, genes: int = 200, types: int = 5, epochs: in
         ("constant, another seed", 0.002, 2, epochs, {}),
         ("until_converged", 0.002, 1, epochs, {"until_converged": True}),
         ("until_converged", 0.02, 1, epochs, {"until_converged": True}),
-        ("until_converged", 0.02, 1, 10 * epochs, {"until_converged": True}),
+        ("until_converged", 0.02, 1, epochs // 5, {"until_converged": True}),
     ):
-        svi, found = run(rate, seed, steps, **options)
+        svi, found, loss = run(rate, seed, steps, **options)
         reference = found if reference is None else reference
         report, difference = svi.report, np.linalg.norm(found - reference)
-        end = f"{report.steps:,}", report.reason, f"{np.mean(report.losses[-1000:]):,.1f}"
+        end = f"{report.steps:,}", report.reason, f"{loss:,.1f}"
         agreement = np.corrcoef(found, reference)[0, 1], difference / np.linalg.norm(reference)
         rows.append([label, rate, *end, f"{agreement[0]:.5f}", f"{agreement[1]:.3f}"])
     header = "Run", "Rate", "Steps", "Ended by", "Loss", "Correlation", "Relative difference"

@@ -72,7 +72,9 @@ def best_guide(model: Regression, is_full_rank: bool, draws: int = 2048) -> tupl
     if model.family == "normal":
         residuals = model.y - model.x.double() @ mean[: model.x.shape[1]]
         mean[model.x.shape[1]] = residuals.std().log()
-    precision = torch.eye(size, dtype=torch.float64) * 1e8
+    precision = torch.full_like(mean, 10.0)
+    precision[: model.x.shape[1]] = 100 * model.x.square().sum(0)
+    precision = precision.diag()
     for _ in range(500):
         used = precision if is_full_rank else precision.diag().diag()
         root = torch.linalg.cholesky(torch.linalg.inv(used))
@@ -84,7 +86,7 @@ def best_guide(model: Regression, is_full_rank: bool, draws: int = 2048) -> tupl
         move = torch.linalg.solve(curvature, slopes.mean(0))
         change = (curvature.diag() / precision.diag()).log().abs().max()
         length = (move @ curvature @ move).sqrt()
-        if max(length, change) < 1e-4:
+        if max(length, change) < 1e-3:
             return mean, root.square().sum(1).sqrt()
         mean, precision = mean - move * min(0.5, 3 / length), (precision + curvature) / 2
     raise RuntimeError("The reference did not converge.")

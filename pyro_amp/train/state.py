@@ -42,6 +42,7 @@ class RunState:
         self._module_arguments: list[nn.Module] = []
         self._skips = SkipCounter()  # For Pyro's optimizers, which count none.
         self._loaded: dict[str, Tensor] = {}  # The store's tensors that a load has filled.
+        self._source: str | None = None  # Where they came from.
         _LIVE_RUNS.add(self)
 
     @property
@@ -62,6 +63,7 @@ class RunState:
 
     def load_state_dict(self, state: dict[str, Any], source: Any) -> None:
         """Take all of `state`, or on an error nothing. Messages call it `source`."""
+        self._source = str(source)
         if self._would_overwrite_another(state["params"]):
             gc.collect()  # An SVI that has been dropped lives on in a cycle.
             if names := self._would_overwrite_another(state["params"]):
@@ -73,7 +75,7 @@ class RunState:
         self._load(state, source)
 
     def _would_overwrite_another(self, saved: dict[str, Tensor]) -> list[str]:
-        others = [run for run in _LIVE_RUNS if run.parts.guide != self.parts.guide]
+        others = [run for run in _LIVE_RUNS if not run.is_of(self.parts.guide, self._source)]
         return [
             name
             for name, leaf in stored_params().items()
@@ -81,6 +83,9 @@ class RunState:
             and any(run.uses(name, leaf) for run in others)
             and not leaf.detach().cpu().equal(saved[name].cpu())
         ]
+
+    def is_of(self, guide: Callable, source: str | None) -> bool:
+        return self.parts.guide == guide and self._source in (None, source)
 
     def uses(self, name: str, leaf: Tensor) -> bool:
         return self.params.get(name) is leaf or self._loaded.get(name) is leaf

@@ -5,6 +5,7 @@ which is off by about a constant times the rate. So averages at two rates give t
 """
 
 import math
+from functools import partial
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pyro_amp._internal._upstream import stored_params
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train import optimizers
 from pyro_amp.train.engine import Engine
-from pyro_amp.train.fit.distance import assign, flatten, ruler
+from pyro_amp.train.fit.distance import assign, flatten, loss_at, ruler
 from pyro_amp.train.fit.monitor import LastStep, Monitor
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.window import Window
@@ -39,14 +40,13 @@ class Convergence(Monitor):
         memory.begin(_FIRST_BLOCK_SIZE)
         memory.earlier = None  # The average at the rate before.
         memory.rate = None  # The lowest, as we left it.
-        memory.is_still, memory.obstacle = False, "that is too few steps to tell"
+        memory.obstacle = "that is too few steps to tell"
 
     def check(self, last: LastStep) -> bool:
         memory = self.memory
         memory.due = self.report.steps + _STRIDE
         params = self._trained()
-        now = list(self._params), len(self.report.recoveries)
-        if now != (memory.names, memory.recoveries) or not last.is_settled:
+        if (now := self._setting()) != (memory.names, memory.recoveries) or not last.is_settled:
             memory.names, memory.recoveries = now
             self._start_afresh()
         if not last.is_settled:
@@ -54,6 +54,10 @@ class Convergence(Monitor):
         elif params:
             memory.add(flatten(params))
         return memory.is_full and self._judge(last, params)
+
+    def _setting(self) -> tuple[list[str], int]:
+        """A window's samples belong together only while this stays the same."""
+        return list(self._params), len(self.report.recoveries)
 
     def _trained(self) -> list[Tensor]:
         """Every parameter met so far: a step need not use them all."""
@@ -70,8 +74,7 @@ class Convergence(Monitor):
         rate = min(optimizers.rates(self.engine.parts.optim), default=1.0)
         memory.rate = memory.rate or rate
         # The largest of many standard normals is about sqrt(2 log n).
-        memory.is_still = not group.any(bool(drift.max() > 2.7 + (2 * math.log(len(drift))) ** 0.5))
-        if not memory.is_still:
+        if group.any(bool(drift.max() > 2.7 + math.sqrt(2 * math.log(len(drift))))):
             memory.obstacle = f"{self._name_at(int(drift.argmax()))!r} was still moving"
         elif group.any(not rate > memory.rate / 10):
             memory.obstacle = "something else lowers the rate, which hides whether it has"
@@ -103,9 +106,12 @@ class Convergence(Monitor):
 
     def finish(self, last: LastStep) -> None:
         memory, report = self.memory, self.report
-        is_current = memory.recoveries == len(report.recoveries)
-        if memory.is_still and memory.samples and is_current:
-            assign(self._trained(), memory.mean())
+        params = self._trained()
+        if memory.samples and (memory.names, memory.recoveries) == self._setting():
+            # An average of parameters that are still on their way may lag behind.
+            mean, loss = memory.mean(), partial(loss_at, self.engine, last, params, draws=8)
+            if report.reason == self.name or loss(mean) < loss(flatten(params)):
+                assign(params, mean)
         if report.reason == "num_steps":
             warn(
                 f"fit has not converged in {report.steps} steps: {memory.obstacle}. Raise "

@@ -24,7 +24,7 @@ def _pieces(data: Any, is_field: bool, depth: int) -> Iterator[Any]:
     """An object's single numbers are left out, since they are often counters."""
     parts: Any = ()
     if isinstance(data, int | float | np.number) and not is_field:
-        yield repr(float(data)).encode()
+        yield str(data).encode()
     elif isinstance(data, Tensor | np.ndarray):
         yield from _array_pieces(data)
     elif isinstance(data, Mapping):

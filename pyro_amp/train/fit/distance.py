@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,6 +39,16 @@ def _set_to(params: list[Tensor], flat: Tensor) -> Iterator[None]:
         yield
 
 
+def loss_at(
+    engine: Engine, last: LastStep, params: list[Tensor], flat: Tensor, draws: int
+) -> float:
+    try:
+        with _set_to(params, flat), warnings.catch_warnings(action="ignore"):
+            return mean_loss(engine, last.args, last.kwargs, draws)
+    except (ValueError, RuntimeError):  # So far out that the model refuses it.
+        return math.inf
+
+
 def ruler(
     engine: Engine, last: LastStep, params: list[Tensor], centre: Tensor
 ) -> Callable[[Tensor], float]:
@@ -52,13 +63,6 @@ def ruler(
     shown = {id(leaf) for pair in moments.values() for part in pair for leaf in leaves_of(part)}
     is_hidden = flatten([torch.full_like(p, id(p) not in shown) for p in params]) != 0
 
-    def loss_at(flat: Tensor) -> float:
-        try:
-            with _set_to(params, flat), warnings.catch_warnings(action="ignore"):
-                return mean_loss(engine, last.args, last.kwargs, draws=2)
-        except (ValueError, RuntimeError):  # So far out that the model refuses it.
-            return math.inf
-
     def size(move: Tensor) -> float:
         with _set_to(params, centre + move):
             moved = guide_moments(engine, last.args, last.kwargs)
@@ -66,7 +70,8 @@ def ruler(
         hidden = move * is_hidden * _MAGNIFICATION
         if count := max(engine.group.exchange(int(hidden.count_nonzero()))):
             # On common noise, a second difference is the move's square in the loss's curvature.
-            bend = loss_at(centre + hidden) + loss_at(centre - hidden) - 2 * loss_at(centre)
+            loss = partial(loss_at, engine, last, params, draws=2)
+            bend = loss(centre + hidden) + loss(centre - hidden) - 2 * loss(centre)
             sizes.append(
                 math.sqrt(abs(bend) / count) / _MAGNIFICATION if bend == bend else math.inf
             )

@@ -55,10 +55,11 @@ class Fit:
     def run(self, may_go_back: bool) -> list[float]:
         """With `may_go_back`, the checkpoint may be older than what is in memory."""
         options, report = self._options, self.report
+        signals = DeferredSignals(can_save=self._checkpoint is not None)
         self._reset_counters()
         try:
             # From before a loader starts its workers, so that they inherit the handlers.
-            with DeferredSignals() as signals, explaining_empty_data("A batch"):
+            with signals, explaining_empty_data("A batch"):
                 self._start(self._checkpoint.open(may_go_back) if self._checkpoint else None)
                 hidden = not (options.progress and self._engine.group.rank == 0)
                 total, done = options.num_steps, report.steps
@@ -115,6 +116,8 @@ class Fit:
         if is_asked.get(str(reason)):
             return reason
         if done >= options.num_steps:
+            if options.until_converged:
+                warn(f"fit has not converged in {done} steps. Raise num_steps.")
             return "num_steps"
         if reason == "callback" and options.num_steps <= saved["num_steps"]:
             warn(

@@ -88,7 +88,10 @@ class Options:
 
 @contextmanager
 def _as_call_of(model: Callable, option: str) -> Iterator[inspect.Signature]:
-    signature = inspect.signature(getattr(model, "forward", model), follow_wrapped=False)
+    try:
+        signature = inspect.signature(getattr(model, "forward", model), follow_wrapped=False)
+    except ValueError:  # One of Pyro's handlers is around it.
+        signature = inspect.signature(lambda *args, **kwargs: None)
     try:
         yield signature
     except TypeError as error:

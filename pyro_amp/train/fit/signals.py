@@ -12,14 +12,15 @@ DEFERRED = (signal.SIGINT, signal.SIGTERM)
 class DeferredSignals:
     """Notes signals in `pending`, until `deliver` or the exit. A second Ctrl-C acts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, can_save: bool) -> None:
+        self._numbers = DEFERRED if can_save else (signal.SIGINT,)
         self.pending: set[int] = set()
         self._handlers: dict[int, Any] = {}  # Those that ours stand in for.
         self._process = os.getpid()
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in DEFERRED:
+            for number in self._numbers:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
         return self

@@ -44,7 +44,7 @@ class Validation(Monitor):
         memory, report = self.memory, self.report
         try:
             loss = self._held_out_loss(last.kwargs)
-        except ValueError:  # Validation refuses parameters that have exploded.
+        except (ValueError, RuntimeError):  # It worked before, so the parameters have exploded.
             if memory.best is None:
                 raise
             loss = math.nan

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import resource
+import shutil
 import signal
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Subset
 
-from pyro_amp import PyroAmpWarning
+from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.optim import Adam
-from tests.helpers import values
+from tests.data import version_1_fit
+from tests.helpers import ROOT, values
 from tests.train.fit.programs import Killed, X, estimate, kill_at, new_svi
 from tests.train.runs import start
 
@@ -72,6 +74,13 @@ def test_a_retry_after_an_error_in_a_step_goes_back_to_the_file(path):
     assert svi.report.reason == "error"
     args.append(X)
     assert svi.fit(6, **options) == expected
+
+
+def test_continues_a_fit_of_release_0_1_0(path):
+    """The losses are those of that release's unbroken run. Never regenerate the file."""
+    shutil.copy(ROOT / "tests" / "data" / "version_1_fit.pt", path)
+    losses = version_1_fit.fit(8, checkpoint=path)
+    assert losses[4:] == pytest.approx([4.58649, 8.83052, 9.75919, 3.55124], abs=1e-4)
 
 
 def test_an_early_stop_is_remembered(path):
@@ -187,6 +196,9 @@ def test_a_second_load_is_reported_and_scopes_keep_the_two_apart(tmp_path):
     first.evaluate_loss(X)
     with pytest.warns(PyroAmpWarning, match=r"overwrites 'AutoDelta.z'.*scope\(\)"):
         second.load(tmp_path / "b")
+    del first
+    with pytest.warns(PyroAmpWarning, match="overwrites"):  # As with a guide that is a function.
+        SVI(second.model, second.guide, Adam({}), AmpTraceELBO()).load(tmp_path / "a")
     runs = {name: new_svi() for name in expected}
     for name, svi in runs.items():
         with store.scope() as scopes[name]:

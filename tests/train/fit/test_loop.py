@@ -1,5 +1,6 @@
 """Arguments, callbacks, signals, schedules and the report."""
 
+import functools
 import math
 import os
 import signal
@@ -98,11 +99,12 @@ def test_a_bad_value_is_named_before_any_step(options, message):
 @pytest.mark.parametrize("compile", [False, True])
 def test_schedules_follow_the_step_across_a_resume(compile, tmp_path, no_inductor):
     weights = [0.5 + step for step in range(12)]
-    svi = new_svi(guide=AutoNormal)
+    make = functools.partial(new_svi, guide=AutoNormal, model=pyro.poutine.scale(location, 0.5))
+    svi = make()
     expected = [svi.step(X, weight=weight) for weight in weights]
     options = {"schedules": {"weight": weights.__getitem__}, "checkpoint": tmp_path / "run"}
-    new_svi(guide=AutoNormal, compile=compile).fit(5, (X,), **options)
-    losses = new_svi(guide=AutoNormal, compile=compile, seed=1).fit(12, (X,), **options)
+    make(compile=compile).fit(5, (X,), **options)
+    losses = make(compile=compile, seed=1).fit(12, (X,), **options)
     assert losses == pytest.approx(expected, rel=1e-5)
 
 

@@ -64,9 +64,21 @@ class TestConvergence:
         assert estimate(svi) == pytest.approx(MEAN, abs=0.1 * SD)
         assert svi.guide.scales.z.item() == pytest.approx(SD, rel=0.1)
         expected, path = outcome(svi), tmp_path / "run"
-        with pytest.warns(PyroAmpWarning, match="not converged in 1500 steps"):
-            make().fit(1500, (X,), until_converged=True, checkpoint=path)
+        for _ in range(2):
+            with pytest.warns(PyroAmpWarning, match="not converged in 1500 steps"):
+                make().fit(1500, (X,), until_converged=True, checkpoint=path)
         assert resumed(path, 50_000, [2000], make, (X,), until_converged=True) == expected
+
+    @pytest.mark.parametrize("lr, is_averaged", [(0.001, False), (0.5, True)])
+    def test_the_ceiling_gives_the_better_of_the_average_and_the_last_step(self, lr, is_averaged):
+        def fit(**options):
+            svi = new_svi(Adam({"lr": lr}), AutoNormal, compile=True)
+            svi.fit(1300, (X,), **options)
+            return estimate(svi)
+
+        with pytest.warns(PyroAmpWarning, match="not converged"):
+            found = fit(until_converged=True)
+        assert (found != fit()) == is_averaged == (abs(found - MEAN) < 0.2 * SD)
 
     def test_a_point_estimate_from_minibatches(self):
         svi = new_svi(Adam({"lr": 1.0}), compile=True)
