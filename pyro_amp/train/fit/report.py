@@ -82,7 +82,13 @@ class Report:
             raise ImportError("plot needs matplotlib: run `pip install matplotlib`.") from error
         ax = ax or plt.subplots()[1]
         losses = np.ma.masked_invalid(self.losses)
-        ax.plot(np.arange(1, self.steps + 1), losses, linewidth=0.5, label="loss")
+        steps = np.arange(1, self.steps + 1)
+        ax.plot(steps, losses, linewidth=0.5, alpha=0.4, label="loss")
+        if (width := self.steps // 100) > 1:
+            medians = [
+                np.ma.median(each[: 100 * width].reshape(100, -1), 1) for each in (steps, losses)
+            ]
+            ax.plot(*medians, color="C0", label=f"median of {width}")
         if losses.count() > 100:  # The first losses, and any that exploded, would flatten the rest.
             low, high = np.quantile(losses.compressed(), [0.001, 0.95])
             ax.set_ylim(low - 0.1 * (high - low) - 1e-3, high + (high - low) + 1e-3)

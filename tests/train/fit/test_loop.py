@@ -175,6 +175,7 @@ def test_the_report():
         assert words in str(report)
     figure = pytest.importorskip("matplotlib.figure").Figure()
     report.rate_changes.append((2, 0.5))
+    report.losses += [1.0] * 300
     assert report.plot(figure.subplots()).lines[0].get_ydata()[2] == losses[2]
 
 
