@@ -1,10 +1,14 @@
 import os
+from pathlib import Path
 
 import pyro
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyro_amp.jit import tiers
+from pyro_amp.jit.backends.c import C
+from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 
 settings.register_profile(
@@ -20,6 +24,9 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 torch.set_num_threads(1)
+os.environ.setdefault(
+    "PYRO_AMP_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "c")
+)
 
 
 def pytest_addoption(parser):
@@ -59,14 +66,30 @@ def local_params():
         yield
 
 
+def use_backend(monkeypatch, backend):
+    monkeypatch.setattr(tiers, "BACKENDS", [backend._replace(break_even=lambda graph: 0)])
+
+
 @pytest.fixture
 def no_inductor(monkeypatch):
-    """Runs captured graphs as they are, for tests of capture and guards."""
-    monkeypatch.setattr("pyro_amp.jit.tiers.BACKEND", REPLAY)
+    """Replays recorded graphs, for tests of capture and guards."""
+    use_backend(monkeypatch, REPLAY)
 
 
-@pytest.fixture(params=["replay", pytest.param("inductor", marks=pytest.mark.inductor)])
-def backend(request):
-    """Runs the test on each back end."""
-    if request.param == "replay":
-        request.getfixturevalue("no_inductor")
+@pytest.fixture
+def c_backend(monkeypatch):
+    use_backend(monkeypatch, C)
+
+
+@pytest.fixture
+def inductor_backend(monkeypatch):
+    use_backend(monkeypatch, INDUCTOR)
+
+
+@pytest.fixture(
+    params=[REPLAY, C, pytest.param(INDUCTOR, marks=pytest.mark.inductor)], ids=lambda b: b.name
+)
+def backend(request, monkeypatch):
+    """Runs the test on each back end, from the first step on, and gives its name."""
+    use_backend(monkeypatch, request.param)
+    return request.param.name

@@ -115,6 +115,12 @@ class DispatchMode(_DispatchMode):
 read_scalar = _for_recording("ops.aten._local_scalar_dense.default")
 is_all_true = _for_recording("ops.aten._is_all_true.default")
 check_linalg_errors = _for_recording("ops.aten._linalg_check_errors.default")
+pack_sequences = _for_recording("ops.aten._pack_padded_sequence.default")
+# These read lengths or positions from a tensor's memory, so no mode sees them do it.
+READS_INTEGERS_DIRECTLY = frozenset(
+    [_for_recording("_pad_packed_sequence"), torch.tensor_split, Tensor.tensor_split]
+    + [torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu]
+)
 dispatch_modes = _for_recording(
     "utils._python_dispatch._get_current_dispatch_mode_stack", instead=list
 )
@@ -339,3 +345,6 @@ RNN_NAMES, RNN_WEIGHTS, RNN_REFS = "_flat_weights_names", "_flat_weights", "_fla
 BOOKKEEPING = frozenset({"_pyro_context", "_prototype_frames"})
 # The dicts in which the param store keeps everything.
 STORE_DICTS = ("_params", "_param_to_name", "_constraints")
+# What `dist.mask(...)` was given, and the key under which enumeration names a site's dimensions.
+mask_of = attrgetter("_mask")
+DIM_TO_SYMBOL = "_dim_to_symbol"

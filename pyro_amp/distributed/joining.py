@@ -11,7 +11,7 @@ from pyro_amp.distributed.layout import Layout
 from pyro_amp.optim.state import moments_of
 from pyro_amp.train.group import Group
 
-_OWN_FIELDS = ("random", "loss", "fit")
+_OWN_FIELDS = ("random", "loss", "tiers", "fit")
 
 
 def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict:

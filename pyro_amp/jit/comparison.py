@@ -1,4 +1,4 @@
-"""Whether a program does what its function does, up to rounding."""
+"""Whether two ways of making a call do the same, up to rounding."""
 
 import math
 from collections.abc import Callable
@@ -10,38 +10,43 @@ from torch import Tensor
 from pyro_amp._internal import random_state
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
-from pyro_amp.jit.program import Program
+from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.recording import is_output
-from pyro_amp.jit.snapshot import same_value
+from pyro_amp.jit.state.links import same_value
 
 
 class Observation(NamedTuple):
     """All that one call did."""
 
-    leaves: dict[str, Any]  # Of its result, and copies of the inputs that it wrote to.
+    leaves: dict[str, Any]
     random: dict[str, Tensor]
 
 
-def observe(result: Any, program: Program, inputs: list[Tensor]) -> Observation:
-    written = [inputs[index].detach().clone() for index in program.graph.written_inputs]
-    return Observation(structure.leaves("", (result, written)), random_state.torch_state())
+def observe(result: Any, written: Any) -> Observation:
+    """`written` is what the call changed, of which this keeps copies."""
+    found = structure.leaves("result", result)
+    for path, leaf in structure.leaves("written", written).items():
+        found[path] = leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+    return Observation(found, random_state.torch_state())
 
 
-def trial(run: Callable[[], Any], program: Program, inputs: list[Tensor]) -> Observation:
-    with Sandbox() as sandbox:
-        sandbox.save(inputs[index] for index in program.graph.written_inputs)
-        return observe(run(), program, inputs)
+def _norm(tensor: Tensor) -> float:
+    return tensor.detach().cpu().double().norm().item()
 
 
 def _distance(first: Any, second: Any) -> float:
+    if isinstance(first, float) and isinstance(second, float):
+        first, second = torch.tensor([first, second], dtype=torch.float64, device="cpu")
     if not (is_output(first) and is_output(second)):
         return 0.0 if same_value(first, second) else math.inf
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return math.inf
+    if first.equal(second):
+        return 0.0
     if not first.is_floating_point():
-        return 0.0 if first.equal(second) else math.inf
+        return math.inf
     is_same = (first == second) | (first.isnan() & second.isnan())
-    return (first - second).masked_fill(is_same, 0).float().norm().item()
+    return _norm((first - second).masked_fill(is_same, 0))
 
 
 def _distances(found: Observation, expected: Observation) -> dict[str, float]:
@@ -50,39 +55,44 @@ def _distances(found: Observation, expected: Observation) -> dict[str, float]:
 
 
 def _size(value: Any) -> float:
-    is_float = is_output(value) and value.is_floating_point()
-    return value.detach().float().nan_to_num(0, 0, 0).norm().item() if is_float else 0.0
+    if is_output(value) and value.is_floating_point():
+        return _norm(value.nan_to_num(0, 0, 0))
+    return abs(value) if isinstance(value, float) else 0.0
 
 
 @torch.no_grad()
-def difference(program: Program, inputs: list[Tensor], expected: Observation) -> str | None:
-    """What the program would do differently from here, if anything. Changes nothing."""
-
-    def run() -> Any:
-        flags, outputs = program.run(inputs)
-        return None if flags else program.result(outputs)
-
-    found = trial(run, program, inputs)
+def difference(
+    expected: Observation,
+    found: Observation,
+    again: Callable[[], Observation | None],
+    graph: Graph,
+    inputs: list[Tensor],
+    tolerance: float,
+) -> str | None:
+    """Where they differ by more than `tolerance` and rounding explain. `again` gave `found`."""
     if not random_state.same_torch_state(found.random, expected.random):
         return "the random numbers that it draws"
-    dtypes = {value.dtype for op in program.graph.operations for value in op.results}
-    epsilon = max(torch.finfo(d).eps for d in {*dtypes, torch.float64} if d.is_floating_point)
-    errors = _distances(found, expected)
-    sizes = {path: _size(expected.leaves.get(path)) for path in errors}
-    tolerance = 0.05 if epsilon > 1e-6 else 0.002
-    floor = 1e-5 * math.hypot(*list(sizes.values())[1:])
-    allowed = {path: tolerance * size + floor for path, size in sizes.items()}
+    errors = {path: error for path, error in _distances(found, expected).items() if error}
+    if not errors:
+        return None
+    dtypes = {value.dtype for op in graph.operations for value in op.results} | {torch.float64}
+    epsilon = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
+    tolerance = max(tolerance, min(8 * epsilon, 0.05))
+    sizes = {path: _size(leaf) for path, leaf in expected.leaves.items()}
+    floor = 0.005 * tolerance * math.hypot(*list(sizes.values())[1:])  # A loss has other units.
+    allowed = {path: tolerance * sizes.get(path, 0.0) + floor for path in errors}
+    params = [tensor for tensor in inputs if tensor.requires_grad]
     for sign in (1, -1):
         if all(errors[path] <= allowed[path] for path in errors):
             return None
         # Near an optimum a gradient is all cancellation. See how much mere rounding moves it.
-        with Sandbox(buffers=None) as sandbox:
-            sandbox.save(params := [tensor for tensor in inputs if tensor.requires_grad])
+        with Sandbox(random=False, buffers=None) as sandbox:
+            sandbox.save(params)
             for param in params:
-                param.data.add_(
-                    param.abs() * epsilon + 8 * torch.finfo(param.dtype).eps, alpha=sign
-                )
-            for path, shift in _distances(trial(run, program, inputs), found).items():
-                allowed[path] = allowed.get(path, 0) + (8 * shift if shift < math.inf else 0)
+                nudge = param.abs() * epsilon + 8 * torch.finfo(param.dtype).eps
+                param.data.add_(nudge, alpha=sign)
+            shifts = _distances(again() or found, found)
+        for path in errors:
+            allowed[path] += 8 * shift if (shift := shifts.get(path, 0.0)) < math.inf else 0.0
     wrong = (path for path in errors if not errors[path] <= allowed[path])
     return next((f"{path}, by {errors[path]:.3g}" for path in wrong), None)

@@ -1,47 +1,61 @@
 """`Jit`: running each call compiled when that is right, and the ordinary way when it is not."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pyro_amp._internal.finite import all_finite
-from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import structure
-from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.comparison import difference, observe, trial
-from pyro_amp.jit.numbers import is_float, is_number
-from pyro_amp.jit.observer import Observer
-from pyro_amp.jit.program import Program
-from pyro_amp.jit.recording import Host, Recording, is_output, record
-from pyro_amp.jit.refusal import CompileError, Refusal, summary
-from pyro_amp.jit.tiers import compile_graph
+from pyro_amp.jit.capture import Capturer, FirstCall
+from pyro_amp.jit.effects import Applied, Effect
+from pyro_amp.jit.graph import Flags
+from pyro_amp.jit.program import Program, run
+from pyro_amp.jit.recording import Host
+from pyro_amp.jit.refusal import CompileError, Refusal
+from pyro_amp.jit.tiers import Tiers
 
-MOST_PROGRAMS, MOST_COMPILATIONS = 16, 8
-# Capturing costs tens of ordinary calls even when nothing needs compiling, so it is rationed.
-CAPTURES_AT_ONCE, CALLS_PER_CAPTURE = 16, 100
+MOST_PROGRAMS = 64
+# A capture costs about eight ordinary calls, so captures are rationed. Calls earn more of them.
+CAPTURES_AT_ONCE, COST_OF_A_NEW_SHAPE = 12, 0.2
+EARNED_COMPILED, EARNED_ORDINARY = 1 / 50, 1 / 500
+# A check costs about two. The longest gaps keep that to a few per cent of the time.
+FIRST_CHECK, CHECK_GROWTH = 2, 4
+GAP_IN_REPLAY, GAP_IF_HEAVY, LONGEST_GAP, HEAVY_ELEMENTS = 256, 1024, 16_384, 10_000
+_FLAGGED = object()
 
 
 @dataclass(frozen=True)
 class CompileStatus:
-    """Whether the last step ran compiled; if not, why; and how many graphs have been compiled."""
+    """How the last step ran.
+
+    Attributes:
+        compiled: Whether it ran from a graph.
+        reason: If not, why.
+        compilations: How many different graphs have been recorded.
+        backend: What ran the graph: "replay", "c" or "inductor".
+    """
 
     compiled: bool
     reason: str | None
     compilations: int
+    backend: str | None = field(default=None, kw_only=True)
 
 
-class _KeepsChanging(Refusal):
-    """This call runs uncompiled, but the variants compiled so far still serve."""
+class Then(NamedTuple):
+    """What may follow a call inside its graph, if the back end gains by that."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "the step keeps changing",
-            "Use few batch shapes, make the model and guide once, pass data as tensors, and keep "
-            "changing numbers out of `math` functions and shapes.",
-        )
+    effect: Callable[[Any], Effect | None]  # Is given the result, less its tensors.
+    most: int = 1  # How many calls may be made at once.
+    varying: Mapping[str, Sequence] = {}  # The values of arguments in those calls, by path.
+
+
+_KEEPS_CHANGING = Refusal(
+    "the step keeps changing",
+    "Use few batch shapes, make the model and guide once, pass data as tensors, and keep changing "
+    "values out of `if`, `math` functions and shapes.",
+)
 
 
 class Jit:
@@ -63,48 +77,67 @@ class Jit:
         strict: bool = False,
         must_be_finite: bool = False,
     ) -> None:
-        self._function, self._host = function, host
-        self.strict, self._finite = strict, must_be_finite
+        self._function, self._host, self.strict = function, host, strict
+        self.tiers = Tiers()
         self.reason: str | None = "no step has run yet"  # Why the last call was not compiled.
+        self._backend: str | None = None
+        self._capturer = Capturer(function, host, self.tiers, must_be_finite)
         self._programs: list[Program] = []
-        self._executables: dict[str, Executable] = {}
         self._refused: list[tuple[list, Refusal]] = []
-        self._varying: set[Hashable] = set()
-        self._must_bake: set[Hashable] = set()
+        self._digests: set[str] = set()
+        self._shapes: set[tuple] = set()
         self._allowance = float(CAPTURES_AT_ONCE)
         self._warned: set[str] = set()
 
     @property
     def status(self) -> CompileStatus:
-        return CompileStatus(self.reason is None, self.reason, len(self._executables))
+        backend = self._backend if self.reason is None else None
+        return CompileStatus(self.reason is None, self.reason, len(self._digests), backend=backend)
+
+    def expect(self, calls: int) -> None:
+        """Announce the calls to come, so that a back end that will pay is used from the start."""
+        self.tiers.calls_ahead = calls
 
     def release_memory(self) -> None:
         """Make room for work that runs the ordinary way."""
-        for executable in self._executables.values():
-            executable.release_memory()
+        self.tiers.release_memory()
 
-    def __call__(self, *args: Any) -> Any:
-        self._allowance = min(self._allowance + 1 / CALLS_PER_CAPTURE, CAPTURES_AT_ONCE)
+    def find(self, *args: Any) -> tuple[Program, list[Tensor]] | None:
+        """The first program whose guard holds, and its inputs. Nothing runs."""
         for program in self._programs:
-            if (inputs := program.guard(args)) is None:
+            if (inputs := program.guard(args)) is not None:
+                return program, inputs
+        return None
+
+    def __call__(self, *args: Any, then: Then | None = None) -> Any:
+        """The function's result; or with `then`, possibly an `Applied`."""
+        for program in self._programs:
+            if (inputs := program.guard(args)) is None or program.will_miss(inputs):
                 continue
-            program.runs += 1
-            if program.is_check_due and (refusal := self._check(program, args, inputs)):
+            is_due = self._runs_to_check(program) <= 0
+            if is_due and (refusal := self._check(program, args, inputs)):
                 return self.run_ordinary(refusal, *args)
-            flags, outputs = program.run(inputs)
-            if not flags:
-                self.reason = None
-                return program.result(outputs)
+            if (result := self._run(program, args, inputs, then, is_due)) is not _FLAGGED:
+                return result
         for callables, refusal in self._refused:
             if callables == list(filter(callable, args)):
                 return self.run_ordinary(refusal, *args)
-        if self._allowance < 1:
-            return self.run_ordinary(_KeepsChanging(), *args)
-        return self._capture(args)
+        if self._allowance <= 0:
+            self._programs = [p for p in self._programs if p.runs > max(p.misses / 2, 1)]
+            return self.run_ordinary(_KEEPS_CHANGING, *args)
+        return self._capture(args, then)
+
+    def check(self, *args: Any) -> None:
+        """Check now, so that the last calls of a run are not left in doubt. No call is made."""
+        for program in self._programs:
+            inputs = program.guard(args) if program.runs > program.runs_checked else None
+            if inputs is not None and (refusal := self._check(program, args, inputs)):
+                return self.report(refusal)
 
     def run_ordinary(self, refusal: Refusal, *args: Any) -> Any:
         self.report(refusal)
         self.release_memory()
+        self._count(1, EARNED_ORDINARY)
         return self._function(*args)
 
     def report(self, refusal: Refusal) -> None:
@@ -115,115 +148,102 @@ class Jit:
             self._warned.add(self.reason)
             warn(f"Running uncompiled, which is slower: {refusal}")
 
-    def _give_up(self, args: tuple, refusal: Refusal) -> Refusal:
-        if isinstance(refusal, _KeepsChanging):
-            self._allowance = 0
-        else:
-            self._programs = []
-            kept = Refusal(*refusal.args)  # Without the traceback, which holds the call's tensors.
-            self._refused = [*self._refused[-MOST_PROGRAMS:], (list(filter(callable, args)), kept)]
-        return refusal
+    def _count(self, calls: int, earned: float) -> None:
+        tiers = self.tiers
+        tiers.calls, tiers.calls_ahead = tiers.calls + calls, max(tiers.calls_ahead - calls, 0)
+        self._allowance = min(self._allowance + calls * earned, CAPTURES_AT_ONCE)
 
-    def _disagreement(self, program: Program, args: tuple, inputs: list[Tensor]) -> str | None:
-        self.release_memory()
-        expected = trial(lambda: self._function(*args), program, inputs)
-        return difference(program, inputs, expected) if self._is_usable(expected.leaves) else None
+    def _run(
+        self, program: Program, args: tuple, inputs: list[Tensor], then: Then | None, check: bool
+    ) -> Any:
+        effect = None if then is None else then.effect(program.template)
+        use = "" if effect is None else "+effect"
+        backend, is_final = self.tiers.choose(program.graph, use)
+        effect = effect if backend.takes_effects else None
+        graph, given = program.graph, inputs
+        if effect is not None:
+            extension = program.extension(inputs, effect)
+            graph, given = extension.graph, extension.inputs(inputs, effect)
+        if (code := self.tiers.code(backend, graph, program.graph, given, check)) is None:
+            return self._run(program, args, inputs, then, check)
+        numbers: list[float] = []
+        if effect is not None and then is not None and then.most > 1 and is_final:
+            most = min(then.most, self._runs_to_check(program))
+            numbers = program.repeat(code, args, given, most, then.varying, effect)
+        if not numbers:
+            flags, outputs = run(code, graph, given)
+            if flags and flags & Flags.ASSUMPTION_MISSED and len(self._programs) > 1:
+                program.learn_from_miss(inputs)
+            if flags:
+                return _FLAGGED
+            if effect is not None:
+                numbers, outputs[:1] = [outputs[0].item()], outputs[:1] * program.result_size
+            program.write_back(inputs, outputs)
+        count = len(numbers) or 1
+        program.runs += count
+        self.tiers.count(program.graph, use, count)
+        self._count(count, EARNED_COMPILED)
+        self.reason, self._backend = None, backend.name
+        if effect is None:
+            return program.result(outputs)
+        effect.advance(count)
+        return Applied(numbers, program.template)
+
+    def _runs_to_check(self, program: Program) -> int:
+        gap = GAP_IF_HEAVY if program.elements_per_operation > HEAVY_ELEMENTS else LONGEST_GAP
+        gap = GAP_IN_REPLAY if self._backend == "replay" else gap
+        growth = min(program.runs_checked * (CHECK_GROWTH - 1), gap)
+        return max(program.runs_checked + growth, FIRST_CHECK) - program.runs
 
     def _check(self, program: Program, args: tuple, inputs: list[Tensor]) -> Refusal | None:
-        """Run the Python again, in case it reads what no guard can see."""
-        program.checked_at = program.runs
-        if self._disagreement(program, args, inputs) is None:
+        """Make a real call on the side, in case the function reads what no guard can see."""
+        in_doubt = f"{program.last_checked_call + 1} to {self.tiers.calls}"
+        program.runs_checked, program.last_checked_call = program.runs, self.tiers.calls
+        if (wrong := self._capturer.disagreement(program, args, inputs)) is None:
             return None
         refusal = Refusal(
-            "the model changed in a way that no guard can see, so some steps since the last "
-            "check used its earlier form",
-            "Pass what changes as an argument, or keep it in a module attribute.",
+            f"the model changed in a way that no guard can see, so steps {in_doubt} may have used "
+            f"its earlier form (the graph now differs on {wrong})",
+            "Pass what changes as an argument, or keep it in an attribute.",
         )
         return self._give_up(args, refusal)
 
-    def _is_usable(self, result: Any) -> bool:
-        outputs = filter(is_output, structure.leaves("", result).values())
-        return not self._finite or all_finite([t.detach() for t in outputs])
+    def _give_up(self, args: tuple, refusal: Refusal) -> Refusal:
+        self._programs = []
+        kept = Refusal(*refusal.args)  # Without the traceback, which holds the call's tensors.
+        self._refused = [*self._refused[-MOST_PROGRAMS:], (list(filter(callable, args)), kept)]
+        return refusal
 
-    def _capture(self, args: tuple) -> Any:
-        """Call it the ordinary way, which validates and creates lazy state; then record."""
+    def _capture(self, args: tuple, then: Then | None) -> Any:
         self.release_memory()
-        self._forget_the_outdated(args)
-        with Sandbox() as first:
-            first.keep()
-            with Observer() as observer:
-                result = self._function(*args)
-        if not self._is_usable(result):
-            self.reason = "the step was not finite"
-            return result
-        self._allowance -= 1
-        try:
-            program = self._make_program(args, observer)
-            if (inputs := program.guard(args)) is None:
-                raise Refusal("the model's state cannot be watched for changes", "Simplify it.")
-            # Use the program already, or a resumed run would differ from an unbroken one.
-            if all(first.has_saved(inputs[index]) for index in program.graph.written_inputs):
-                expected = observe(result, program, inputs)
-                with Sandbox(buffers=None) as redo:
-                    redo.save(first.saved())
-                    first.roll_back()
-                    if difference(program, inputs, expected) is None:
-                        redo.keep()
-                        self._adopt(program)
-                        return program.result(program.run(inputs)[1])
-            if wrong := self._disagreement(program, args, inputs):
-                raise Refusal(
-                    f"the compiled step disagrees with the ordinary one on {wrong}",
-                    "Pass what differs between runs, such as a batch or a clock, as an argument.",
-                )
-            self._adopt(program)
-        except Refusal as refusal:
-            self.report(self._give_up(args, refusal))
-        return result
-
-    def _adopt(self, program: Program) -> None:
-        self._programs = [program, *self._programs[: MOST_PROGRAMS - 1]]
-        self.reason = None
-
-    def _forget_the_outdated(self, args: tuple) -> None:
-        """Learn which numbers change, and let go of parameters that have been replaced."""
         current = {id(value) for table in self._host.tables() for value in table.values()}
         self._programs = [p for p in self._programs if current.issuperset(p.looked_up)]
         for program in self._programs:
-            self._varying |= {key for key, old in program.changes(args).items() if is_number(old)}
-
-    def _make_program(self, args: tuple, observer: Observer) -> Program:
-        try:
-            recording = self._record(args, observer)
-        except Refusal:
-            raise
-        except Exception as error:
-            cause = f"recording it failed with {summary(error)}"
-            raise Refusal(cause, "Pass compile=False for this model.") from error
-        digest = recording.graph.digest
-        if digest not in self._executables:
-            if len(self._executables) >= MOST_COMPILATIONS:
-                raise _KeepsChanging
-            self._executables[digest] = compile_graph(recording.graph)
-        return Program(args, recording, self._host, self._executables[digest])
-
-    def _record(self, args: tuple, observer: Observer) -> Recording:
-        """With as many changing numbers as inputs as the function will put up with."""
-
-        def attempt(variables: set[Hashable]) -> Recording:
-            return record(self._function, args, observer, self._host, variables, self._finite)
-
-        floats = {p for p, v in structure.leaves("args", args).items() if is_float(v)}
-        wanted = (self._varying | floats) - self._must_bake
-        try:
-            return attempt(wanted)
-        except Exception:
-            if not wanted:
-                raise
-        recording = attempt(set())
-        for number in sorted(wanted, key=repr):
+            self._capturer.varying |= program.changed_numbers(args)
+        first = FirstCall(self._function, args, self._host)
+        self.reason = "the step was not finite"
+        if self._capturer.is_usable(first.result):
+            given = structure.leaves("args", args).values()
+            shapes = tuple(value.shape for value in given if isinstance(value, Tensor))
+            self._allowance -= 1 if shapes in self._shapes else COST_OF_A_NEW_SHAPE
+            self._shapes.add(shapes)
             try:
-                recording = attempt({*recording.variables, number})
-            except Exception:
-                self._must_bake.add(number)
-        return recording
+                program, is_taken_back = self._capturer.capture(args, first, self._programs)
+                self._adopt(program)
+            except Refusal as refusal:
+                self.report(self._give_up(args, refusal))
+            else:
+                if is_taken_back:
+                    result = self._run(program, args, program.guard(args), then, False)  # type: ignore[arg-type]
+                    if result is not _FLAGGED:
+                        return result
+                    self.reason = "the graph could not finish the step"
+                    first.result = self._function(*args)
+        self._count(1, EARNED_ORDINARY)
+        return first.result
+
+    def _adopt(self, program: Program) -> None:
+        program.last_checked_call = self.tiers.calls
+        self._programs = [program, *self._programs[: MOST_PROGRAMS - 1]]
+        self._digests.add(program.graph.digest)
+        self.reason, self._backend = None, "replay"

@@ -1,11 +1,11 @@
-"""Checking, before every step, that nothing a graph was recorded under has changed.
+"""Checking, before every call, that nothing a graph was recorded under has changed.
 
-The checks are written out as one Python function, since a loop over objects would cost more than
-a small model's whole step. That function also fetches the graph's inputs.
+The checks are written out as Python functions, since a loop over objects would cost more than a
+small model's whole step. Only numbered names and the `repr` of keys enter their source.
 """
 
 from collections.abc import Callable, Hashable
-from types import MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -14,146 +14,210 @@ from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp.jit import structure
-from pyro_amp.jit.numbers import as_input, is_number
+from pyro_amp.jit.numbers import Arithmetic, Term, wide_dtype
 from pyro_amp.jit.recording import Host, Recording
-from pyro_amp.jit.snapshot import VALUES, address, same_value
+from pyro_amp.jit.state.changes import same_contents
+from pyro_amp.jit.state.links import PLAIN, same_value
+from pyro_amp.jit.state.snapshot import referents
 
-# From a call's arguments to the graph's inputs, or to None if the graph is out of date.
-Guard = Callable[[tuple], list[Tensor] | None]
 
+class _Source:
+    """A function that returns None unless all its requirements hold."""
 
-class _Writer:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._namespace: dict[str, Any] = {}
         self._constants: dict[int, str] = {}
-        self.inputs: dict[Hashable, str] = {}  # How to fetch each source, tensors by their id.
 
     def constant(self, value: Any) -> str:
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._namespace[name] = value
         return name
 
-    def require(self, condition: str) -> None:
-        self._lines.append(f"if not ({condition}): return None")
+    def call(self, function: Callable, *arguments: str) -> str:
+        return f"{self.constant(function)}({', '.join(arguments)})"
 
-    def _fetch(self, expression: str) -> str:
+    def fetch(self, expression: str) -> str:
         name = f"t{len(self._lines)}"
         self._lines.append(f"{name} = {expression}")
         return name
 
-    def same(self, expression: str, value: Any) -> None:
-        pinned = self.constant(value)
-        if isinstance(value, VALUES):
-            equal = self.constant(same_value)
-            self.require(f"{expression} is {pinned} or {equal}({pinned}, {expression})")
-        else:
-            self.require(f"{expression} {'==' if isinstance(value, MethodType) else 'is'} {pinned}")
+    def require(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return None")
 
     def equal(self, expression: str, value: Any) -> None:
         self.require(f"{expression} == {self.constant(value)}")
 
-    def array(self, expression: str, value: np.ndarray) -> None:
-        self.equal(f"({expression}.shape, {expression}.dtype)", (value.shape, value.dtype))
-        self.equal(f"{expression}.tobytes()", value.tobytes())
+    def same(self, expression: str, value: Any) -> None:
+        pinned = self.constant(value)
+        if isinstance(value, PLAIN):
+            self.require(f"{expression} is {pinned} or {self.call(same_value, pinned, expression)}")
+        else:
+            self.require(f"{expression} {'==' if isinstance(value, MethodType) else 'is'} {pinned}")
 
-    def number(self, expression: str, value: Any, source: Hashable) -> None:
-        name = self._fetch(expression)
-        self.same(f"type({name})", type(value))
-        self.inputs[source] = f"{self.constant(as_input)}({name})"
+    def finish(self, parameter: str, result: str) -> Callable:
+        body = "\n        ".join([*self._lines, f"return {result}"])
+        source = f"def guard({parameter}):\n    try:\n        {body}\n    except Exception:\n"
+        exec(compile(source + "        return None", "<pyro_amp guard>", "exec"), self._namespace)
+        return self._namespace.pop("guard")
 
-    def tensor(self, expression: str, value: Tensor, source: Hashable) -> None:
-        """Any tensor of the same kind will do, except where the gradient must find this one."""
-        if source in self.inputs:
-            self.require(f"{expression} is {self.inputs[source]}")
+
+def _write_arithmetic(arithmetic: Arithmetic, terms: list[Term]) -> Callable[[list], list | None]:
+    source, names, count = _Source(), [], 0  # type: ignore[var-annotated]
+    for function, operands, result, must_repeat in arithmetic.calculations:
+        if function is None:
+            expression, count = f"numbers[{count}]", count + 1
+        else:
+            given = [names[v] if isinstance(v, Term) else source.constant(v) for v in operands]
+            expression = source.call(function, *given)
+        names.append(name := source.fetch(expression))
+        if must_repeat:
+            source.same(name, result)
+        else:
+            source.same(f"type({name})", type(result))
+    for term in terms:
+        if isinstance(arithmetic.calculations[term].result, int):
+            source.require(f"abs({names[term]}) < 2**63")
+    return source.finish("numbers", f"[{', '.join(names[term] for term in terms)}]")
+
+
+class Guard:
+    """From a call's arguments to the graph's inputs, or to None if the graph is out of date."""
+
+    def __init__(self, args: tuple, recording: Recording, host: Host) -> None:
+        sources = recording.sources
+        self.number_sources = recording.arithmetic.sources
+        self.number_positions = [i for i, source in enumerate(sources) if isinstance(source, Term)]
+        terms = [sources[position] for position in self.number_positions]
+        self.number_dtypes = [
+            wide_dtype(recording.arithmetic.calculations[t].result) for t in terms
+        ]
+        # The first gives the tensors and the changing numbers; the second, the numbers' inputs.
+        self.fetch: Callable = _StateWriter(recording).write(args, host)
+        self.calculate = _write_arithmetic(recording.arithmetic, terms)
+
+    def __call__(self, args: tuple) -> list[Tensor] | None:
+        if (found := self.fetch(args)) is None or (numbers := self.calculate(found[1])) is None:
+            return None
+        inputs = found[0]
+        for position, number, dtype in zip(self.number_positions, numbers, self.number_dtypes):
+            inputs[position] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
+        return inputs
+
+
+class _StateWriter(_Source):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+        self._inputs = {id(s) if isinstance(s, Tensor) else s for s in recording.sources}
+        self._names: dict[Hashable, str] = {}  # By path or address, or for a tensor, its id.
+
+    def write(self, args: tuple, host: Host) -> Callable[[tuple], tuple[list, list] | None]:
+        self._arguments(args)
+        for settings in (host.settings, torch.get_default_dtype, torch.get_num_threads):
+            self.equal(self.call(settings), settings())
+        tables = self.fetch(self.call(host.tables))
+        for index, table in enumerate(host.tables()):
+            self.same(f"{tables}[{index}]", table)
+        self._state()
+        tensors = []
+        for source in self._recording.sources:
+            if isinstance(source, Tensor):
+                if id(source) not in self._names:
+                    self._tensor(self.constant(source), source, id(source))
+                source = id(source)
+            tensors.append("None" if isinstance(source, Term) else self._names[source])
+        numbers = [self._names[source] for source in self._recording.arithmetic.sources]
+        return self.finish("args", f"[{', '.join(tensors)}], [{', '.join(numbers)}]")
+
+    def _arguments(self, args: tuple) -> None:
+        branches: list[tuple[str, Any]] = []
+        given = structure.leaves("args", args, lambda *branch: branches.append(branch))
+        for path, value in given.items():
+            is_data = isinstance(value, Tensor) and not value.requires_grad
+            self._value(
+                path, value, path if is_data or not isinstance(value, Tensor) else id(value)
+            )
+        for path, value in branches:
+            self.same(f"type({path})", type(value))
+            if isinstance(value, list | tuple):
+                self.equal(f"len({path})", len(value))
+            else:
+                keys = path if isinstance(value, dict) else f"{path}.__dict__"
+                self.equal(f"list({keys})", list(structure.parts(value) or ()))
+
+    def _state(self) -> None:
+        recording, snapshot = self._recording, self._recording.snapshot
+        written = {link.address for link, _ in recording.writes}
+        for address, (link, value) in snapshot.links.items():
+            is_unread = id(value) not in snapshot.touched and not isinstance(
+                value, (Tensor, *PLAIN)
+            )
+            if address in recording.scratch or (address in written and is_unread):
+                continue
+            expression = link.form.format(self.constant(link.holder), self.constant(link.key))
+            if isinstance(value, Tensor):
+                self._tensor(expression, value, id(value), address in written)
+            elif not link.is_fixed:
+                self._value(expression, value, address)
+        for source, link in recording.arithmetic.links.items():
+            if source not in self._names:  # The run has not named it, but may have used it.
+                holder, key = self.constant(link.holder), self.constant(link.key)
+                self._names[source] = self.fetch(link.form.format(holder, key))
+        for container, size in snapshot.sizes.values():
+            if not isinstance(container, tuple):
+                self.require(f"len({self.constant(container)}) == {size}")
+        for container, copy in snapshot.copies.values():
+            if not isinstance(container, np.ndarray):
+                self.require(self.call(same_contents, *map(self.constant, (container, copy))))
+            elif id(container) not in self._names:
+                self._value(self.constant(container), container, None)
+        for function, held in snapshot.caches:
+            self.constant(held)  # Alive, so that their ids stay theirs.
+            self.equal(self.call(referents, self.constant(function)), set(map(id, held)))
+
+    def _value(self, expression: str, value: Any, source: Hashable) -> None:
+        if isinstance(value, Tensor):
+            self._tensor(expression, value, source)
+        elif source in self._recording.arithmetic.sources:
+            self._names[source] = self.fetch(expression)
+        elif isinstance(value, np.ndarray):
+            name = self._names[id(value)] = self.fetch(expression)
+            self.equal(
+                f"(type({name}), {name}.shape, {name}.dtype)",
+                (type(value), value.shape, value.dtype),
+            )
+            if (copy := self._recording.snapshot.copies.get(id(value))) is not None:
+                self.equal(f"{name}.tobytes()", copy[1].tobytes())
+        else:
+            self.same(expression, value)
+
+    def _tensor(
+        self, expression: str, value: Tensor, source: Any, is_written: bool = False
+    ) -> None:
+        """Any tensor of the same kind will do, except where a gradient must find this one."""
+        is_input = source in self._inputs
+        if source in self._names and (is_input or not is_written):
+            self.require(f"{expression} is {self._names[source]}")
             return
-        name = self.inputs[source] = self._fetch(expression)
-        if value.requires_grad:
+        name = self.fetch(expression)
+        if is_input or not is_written:
+            self._names[source] = name
+        if value.requires_grad and value.is_leaf:
             self.same(name, value)
             for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
                 self.require(f"{'' if hooks else 'not '}{name}.{kind}")
         else:
-            self.require(f"type({name}) is {self.constant(type(value))}")
+            self.same(f"type({name})", type(value))
         if torch.nn.parameter.is_lazy(value):
             return
-        self.require(
-            f"{name}.requires_grad is {value.requires_grad}"
-            f" and {name}.dtype is {self.constant(value.dtype)}"
-            f" and {name}.shape == {self.constant(value.shape)}"
-        )
+        dtype, shape = self.constant(value.dtype), self.constant(value.shape)
+        self.require(f"{name}.shape == {shape} and {name}.dtype is {dtype}")
+        if is_input or (value.is_leaf and not is_written):
+            self.require(f"{name}.requires_grad is {value.requires_grad}")
         if value.is_cpu:
             self.require(f"{name}.is_cpu")
         else:
             self.equal(f"{name}.device", value.device)
-        if value.layout is torch.strided:
+        if is_input:
             self.equal(f"{name}.stride()", value.stride())
-
-    def finish(self, results: list[str]) -> Guard:
-        body = "\n        ".join([*self._lines, f"return [{', '.join(results)}]"])
-        errors = "LookupError, AttributeError, TypeError, ValueError, RuntimeError"
-        source = (
-            "def guard(args):\n"
-            f"    try:\n        {body}\n    except ({errors}):\n        return None\n"
-        )
-        exec(compile(source, "<pyro_amp guards>", "exec"), self._namespace)
-        return self._namespace.pop("guard")
-
-
-def _guard_arguments(writer: _Writer, args: tuple, recording: Recording) -> None:
-    def branch(path: str, value: Any) -> None:
-        writer.same(f"type({path})", type(value))
-        if isinstance(value, dict):
-            writer.equal(f"list({path})", list(value))
-        elif isinstance(value, list | tuple):
-            writer.equal(f"len({path})", len(value))
-
-    for path, value in structure.leaves("args", args, branch).items():
-        if isinstance(value, Tensor):
-            writer.tensor(path, value, id(value) if value.requires_grad else path)
-        elif path in recording.variables and is_number(value):
-            writer.number(path, value, path)
-        elif isinstance(value, np.ndarray):
-            writer.array(path, value)
-        else:
-            writer.same(path, value)
-
-
-def _guard_state(writer: _Writer, recording: Recording) -> None:
-    snapshot = recording.snapshot
-    for link in snapshot.links:
-        expression = link.form.format(writer.constant(link.holder), writer.constant(link.key))
-        if isinstance(link.value, Tensor):
-            writer.tensor(expression, link.value, id(link.value))
-        elif address(link) in recording.variables:
-            writer.number(expression, link.value, address(link))
-        elif not link.is_fixed:
-            writer.same(expression, link.value)
-    for container, contents in snapshot.containers:
-        name = writer.constant(container)
-        if isinstance(container, np.ndarray):
-            writer.array(name, contents)
-        elif isinstance(container, set):
-            writer.equal(name, contents)
-        else:
-            writer.require(f"len({name}) == {len(contents)}")
-    for holder in snapshot.objects:  # A new attribute may hide the class's, or be a mark of ours.
-        if not isinstance(holder, ModuleType):
-            writer.require(f"len({writer.constant(holder)}.__dict__) == {len(vars(holder))}")
-
-
-def write_guard(args: tuple, recording: Recording, host: Host) -> Guard:
-    writer = _Writer()
-    _guard_arguments(writer, args, recording)
-    for settings in (host.settings, torch.get_default_dtype, torch.get_num_threads):
-        writer.equal(f"{writer.constant(settings)}()", settings())
-    for index, table in enumerate(host.tables()):
-        writer.same(f"{writer.constant(host.tables)}()[{index}]", table)
-    _guard_state(writer, recording)
-    results = []
-    for source in recording.sources:
-        if isinstance(source, Tensor):
-            if id(source) not in writer.inputs:
-                writer.tensor(writer.constant(source), source, id(source))
-            source = id(source)
-        results.append(writer.inputs[source])
-    return writer.finish(results)

@@ -6,6 +6,8 @@ cache recognises it; and it knows which values came from literals alone.
 
 import math
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
 from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit.draws import RandomHistory
 from pyro_amp.jit.graph import Check, Graph, Operation, Value
 from pyro_amp.jit.refusal import Refusal, user_line
 
@@ -27,23 +30,38 @@ _RANDOM_LIKE = {aten.randn_like.default: aten.normal_, aten.rand_like.default: a
 class Recorder(upstream.DispatchMode):
     """Fills `graph`. Before an input is written to, it is saved in `sandbox`."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, first_index: int = 1) -> None:
         super().__init__()
         self.graph = Graph()
+        self.is_paused = False
         self.tensors: list[Tensor] = []  # One for each of the graph's inputs.
         self.refusal: Refusal | None = None
         self._sandbox = sandbox
-        self._count = 0
+        self._count = first_index - 1
         self._values: dict[int, tuple[weakref.ref, Value]] = {}  # By the id of the tensor.
-        self._inputs: dict[int, Tensor] = {}  # By memory, as are the next two.
+        self._inputs: dict[int, Tensor] = {}  # By memory, as are the next three.
         self._first_bytes: dict[int, int] = {}
         self._literal: set[int] = set()
+        self._moving: set[int] = set()  # What depends on a parameter or a draw.
         self._made_here: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
+        self._random = RandomHistory(self.graph.operations, lambda state: self._name(state, None))
 
     def refuse(self, cause: str, fix: str) -> Refusal:
         """Remembered too, in case the function catches it."""
         self.refusal = self.refusal or Refusal(cause, fix, user_line())
         return self.refusal
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = was_paused
+
+    def follow_random_state(self) -> None:
+        if not self._random.catch_up():
+            raise self.refuse("the model sets torch's random seed", "Set it once, before training.")
 
     def has_seen(self, tensor: Any) -> bool:
         known = self._values.get(id(tensor))
@@ -77,12 +95,31 @@ class Recorder(upstream.DispatchMode):
         self.graph.inputs.append(value)
         self.tensors.append(tensor)
         self._inputs[value.memory] = tensor
+        if tensor.requires_grad:
+            self._moving.add(value.memory)
         return value
 
     def check(self, tensor: Tensor, expected: bool | int | float | None) -> None:
         """Have every run confirm this. The copy, dropped if needless, escapes later writes."""
         if not self.is_literal(tensor):
             self.graph.checks.append(Check(self.copy_of(self.value(tensor)), expected))
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        """Assume that it always holds these values, which Python or a shape depends on.
+
+        Returns a literal with them.
+        """
+        if self.is_literal(tensor):
+            return tensor
+        if tensor.is_floating_point() and self.value(tensor).memory in self._moving:
+            raise self.refuse(
+                "Python code depends on a tensor's value that changes in every step",
+                "Stay in torch there; or use `.item()` in place of `float()`, and only arithmetic.",
+            )
+        with self.paused(), upstream.without_function_modes():
+            literal = self._from_python(tensor.detach().clone())
+            self.check(self._record(aten.eq.Tensor, (tensor, literal), {}), True)
+        return literal
 
     def copy_of(self, value: Value) -> Value:
         """A new value that holds what `value` does now. Nothing is computed."""
@@ -108,6 +145,8 @@ class Recorder(upstream.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with upstream.without_function_modes():
+            if self.is_paused:
+                return func(*args, **(kwargs or {}))
             return self._dispatch(func, args, kwargs or {})
 
     def _dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -128,21 +167,38 @@ class Recorder(upstream.DispatchMode):
         if func in _RANDOM_LIKE:  # Only the shape is needed, so the draw need not wait.
             empty = self._record(aten.empty_like.default, args, kwargs)
             return self._record(_RANDOM_LIKE[func].default, (empty,), {})
-        self._check_static(func, args, kwargs)
-        return self._record(func, args, kwargs)
-
-    def _check_static(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        if func is aten.index.Tensor:
-            varies = any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
-        else:
-            varies = torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs
-        if varies:
-            raise self.refuse(
-                f"the shape of a result depends on a tensor's values, in {func}",
-                "Use torch.where or poutine.mask, or select before the step.",
-            )
         if kwargs.get("generator") is not None:
             raise self.refuse("the model has its own torch.Generator", "Use the global one.")
+        return self._with_fixed_shape(func, args, kwargs)
+
+    def _with_fixed_shape(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Where values decide the shape of a result, assume that they go on giving this one."""
+        if func is aten.nonzero.default:
+            return self._nonzero(args[0])
+        if func is aten.masked_select.default:
+            shape = list(torch.broadcast_tensors(*args)[0].shape)
+            data, mask = (self._record(aten.expand.default, (t, shape), {}) for t in args)
+            return self._with_fixed_shape(aten.index.Tensor, (data, [mask]), {})
+        if func.overloadpacket.__name__.removesuffix("_") in upstream.INDEXING_BY_LIST:
+            if func is aten.index.Tensor or args[2].dim():  # Else one value fills a mask.
+                indices = [part for index in args[1] for part in self._positions(index)]
+                args = args[0], indices, *args[2:]
+        elif func is upstream.pack_sequences:
+            args = args[0], self.pin(args[1]), *args[2:]
+        elif torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs:
+            args = self.pin(args[0]), *args[1:]
+        return self._record(func, args, kwargs)
+
+    def _nonzero(self, mask: Tensor) -> Tensor:
+        count = self._record(aten.count_nonzero.default, (mask,), {})
+        self.check(count, size := int(count))
+        return self._record(aten.nonzero_static.default, (mask,), {"size": size, "fill_value": 0})
+
+    def _positions(self, index: Tensor | None) -> list[Tensor | None]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        found = self._nonzero(index)
+        return [self._record(aten.select.int, (found, 1, dim), {}) for dim in range(index.dim())]
 
     def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         operands = find(Tensor, (args, *kwargs.values()))
@@ -155,10 +211,13 @@ class Recorder(upstream.DispatchMode):
             is_input = any(args[0] is tensor for tensor in self.tensors)
             if is_input or name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
                 raise self.refuse(f"the step uses {func}", "Make a new tensor instead.")
-            noted = getattr(getattr(aten, name), upstream.schema(func).overload_name or "default")
+            overload = "int" if name == "transpose" else upstream.schema(func).overload_name
+            noted = getattr(getattr(aten, name), overload or "default")
         # Reversed, since a result that is a view or is written to belongs to the first operand.
         memories = {t.untyped_storage(): self.value(t).memory for t in reversed(operands)}
         may_draw = torch.Tag.nondeterministic_seeded in func.tags
+        if may_draw:
+            self.follow_random_state()
         before = random_state.torch_state() if may_draw else {}
         is_literal = not may_draw and all(map(self.is_literal, operands))
         result = func(*args, **kwargs)
@@ -178,6 +237,10 @@ class Recorder(upstream.DispatchMode):
         named_result = map_tensors(name_result, result)
         operation = Operation(noted, named_args, named_kwargs, named_result, writes, is_random)
         self.graph.operations.append(operation)
+        if is_random:
+            self._random.note(operation)
+        if is_random or not self._moving.isdisjoint(memories.values()):
+            self._moving.update(writes, (value.memory for value in operation.results))
         return result
 
     def _name_new(self, tensor: Tensor, memory: int | None, is_literal: bool) -> Value:
@@ -219,13 +282,19 @@ class Recorder(upstream.DispatchMode):
         answer = func(*args, **kwargs)
         if all(map(self.is_literal, find(Tensor, args))):
             return answer
-        if func is not upstream.read_scalar or not isinstance(answer, int):
-            raise self.refuse(
-                "Python code depends on a tensor's value",
-                "Use torch.where in place of `if`, and drop `.item()`, `float()` and `print`.",
-            )
-        self.check(args[0], answer)
+        if func is aten.equal.default and args[0].shape == args[1].shape:
+            self._check_all(self._record(aten.eq.Tensor, args, {}), answer)
+        elif func is aten.allclose.default:
+            self._check_all(self._record(aten.isclose.default, args, kwargs), answer)
+        elif func is upstream.read_scalar and isinstance(answer, int):
+            self.check(args[0], answer)
+        elif func is not aten.equal.default:
+            for tensor in find(Tensor, args):
+                self.pin(tensor)
         return answer
+
+    def _check_all(self, truths: Tensor, answer: bool) -> None:
+        self.check(self._record(aten.all.default, (truths,), {}), answer)
 
 
 def _has_drawn(func: Any, before: dict[str, Tensor]) -> bool:

@@ -2,19 +2,23 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
 Visitor = Callable[[str, Any], Any]
+MOST_ITEMS = 1000  # A longer container among the arguments counts as one object.
 
 
 def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not callable(value) and hasattr(value, "__dict__")
 
 
-def parts(value: Any) -> dict[Any, Any] | None:
+def parts(value: Any, most: float = math.inf) -> dict[Any, Any] | None:
     """What a dict, list, tuple or dataclass holds. None for anything else, which is a leaf."""
+    if isinstance(value, dict | list | tuple) and len(value) > most:
+        return None
     if isinstance(value, dict):
         return value if all(type(key) in (str, int) for key in value) else None
     if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
@@ -25,6 +29,8 @@ def parts(value: Any) -> dict[Any, Any] | None:
 def _like(model: Any, items: dict[Any, Any]) -> Any:
     if isinstance(model, list | tuple):
         return getattr(model, "_make", type(model))(items.values())
+    if type(model) is dict:
+        return items
     result = copy.copy(model)
     for key, item in items.items():
         (result if isinstance(model, dict) else vars(result))[key] = item
@@ -39,7 +45,7 @@ def _paths(path: str, value: Any, items: dict[Any, Any]) -> list[str]:
 
 def rebuild(path: str, value: Any, leaf: Visitor, branch: Visitor | None = None) -> Any:
     """A copy of `value` with each leaf replaced by `leaf(path, it)`. `branch` sees the rest."""
-    if (items := parts(value)) is None:
+    if (items := parts(value, MOST_ITEMS if path.startswith("args") else math.inf)) is None:
         return leaf(path, value)
     if branch:
         branch(path, value)
@@ -54,11 +60,17 @@ def leaves(path: str, value: Any, branch: Visitor | None = None) -> dict[str, An
 
 
 class Slot(int):
-    """Stands in a template for the item at this position."""
+    """Stands in a template for the tensor at this position."""
+
+
+class NumberSlot(Slot):
+    """Stands for its one value."""
 
 
 def filler(template: Any) -> Callable[[list], Any] | None:
     """A function that makes `template` with its slots filled from a list; None if it has none."""
+    if isinstance(template, NumberSlot):
+        return lambda values: values[template].item()
     if isinstance(template, Slot):
         return itemgetter(template)
     items = parts(template) or {}

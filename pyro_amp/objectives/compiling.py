@@ -8,13 +8,20 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import TraceEnum_ELBO
+from pyro.infer import ELBO, TraceEnum_ELBO
 from pyro.infer.util import Dice
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amp._internal._upstream import HANDLER_STACK, stored_constraints, stored_params
+from pyro_amp._internal._upstream import (
+    BOOKKEEPING,
+    HANDLER_STACK,
+    stored_constraints,
+    stored_params,
+)
+from pyro_amp._internal.modules import is_opaque
 from pyro_amp.jit import Host, Refusal, is_recording
 from pyro_amp.objectives.passes import LossCall
 from pyro_amp.precision.keep import regions
@@ -26,7 +33,11 @@ def _settings() -> tuple:
     return *(part.is_validation_enabled() for part in _VALIDATING), regions.depth > 0
 
 
-PYRO = Host(_settings, lambda: [stored_params(), stored_constraints()])
+def _is_machinery(value: Any) -> bool:
+    return is_opaque(value) and not isinstance(value, ELBO | Messenger)
+
+
+PYRO = Host(_settings, lambda: [stored_params(), stored_constraints()], _is_machinery, BOOKKEEPING)
 
 
 def _only_collects_params(handler: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_amp.jit import CompileStatus, Refusal
 from pyro_amp.objectives import estimators
-from pyro_amp.objectives.objective import Objective
+from pyro_amp.objectives.objective import Objective, Update
 from pyro_amp.objectives.passes import LossCall
 from pyro_amp.objectives.result import StepResult
 from pyro_amp.precision.devices import LOW_DTYPES
@@ -82,16 +82,16 @@ class AmpELBO(ELBO):
             tail_adaptive_beta,
         )
         self.dtype, self.autocast, self.compile = dtype, autocast, compile
-        self._objective = Objective()
+        self.objective = Objective()
 
     @property
     def compile_status(self) -> CompileStatus:
         """Whether the last `loss_and_grads` ran compiled, and if not, why."""
-        return self._objective.status if self.compile else CompileStatus(False, "compile=False", 0)
+        return self.objective.status if self.compile else CompileStatus(False, "compile=False", 0)
 
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """An estimate of the negative ELBO."""
-        loss, _ = self._objective.evaluate(LossCall(self, model, guide, args, kwargs))
+        loss, _ = self.objective.evaluate(LossCall(self, model, guide, args, kwargs))
         return _noting_nan(float(torch_item(loss)))
 
     def differentiable_loss(
@@ -101,8 +101,8 @@ class AmpELBO(ELBO):
         call = LossCall(self, model, guide, args, kwargs)
         if self.compile:
             refusal = Refusal("differentiable_loss was called", "Use SVI, or call loss_and_grads.")
-            self._objective.note_uncompiled(call, refusal)
-        loss, surrogate = self._objective.evaluate(call)
+            self.objective.note_uncompiled(call, refusal)
+        loss, surrogate = self.objective.evaluate(call)
         if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
             warn_if_nan(loss, "loss")
         if not isinstance(surrogate, Tensor):
@@ -114,20 +114,26 @@ class AmpELBO(ELBO):
         return _noting_nan(self.gradient_step(model, guide, args, kwargs).loss)
 
     def gradient_step(
-        self, model: Callable, guide: Callable, args: tuple, kwargs: dict, plate: str | None = None
+        self,
+        model: Callable,
+        guide: Callable,
+        args: tuple,
+        kwargs: dict,
+        plate: str | None = None,
+        update: Update | None = None,
     ) -> StepResult:
         """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
-        return self._objective.step(LossCall(self, model, guide, args, kwargs), plate)
+        return self.objective.step(LossCall(self, model, guide, args, kwargs), plate, update)
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""
-        scale = self._objective.loss_scale
+        scale = self.objective.loss_scale
         return {"scale": scale.value, "clean_steps": scale.clean_steps}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         if state.keys() != {"scale", "clean_steps"} or not 0 < state["scale"] < math.inf:
             raise ValueError(f"Expected what an ELBO's state_dict() returned, got {state!r}.")
-        self._objective.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
+        self.objective.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
 
 
 class AmpTraceELBO(AmpELBO, Trace_ELBO):

@@ -1,8 +1,8 @@
 """How a loss is evaluated: in which precision, how often, and whether compiled."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
@@ -15,7 +15,7 @@ from pyro_amp._internal import random_state
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
-from pyro_amp.jit import CompileStatus, Jit, Refusal, is_recording
+from pyro_amp.jit import Applied, CompileStatus, Effect, Jit, Refusal, Then, is_recording
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.faults import first_fault
 from pyro_amp.objectives.passes import LossCall, without_autocast
@@ -27,6 +27,26 @@ from pyro_amp.precision.policy import Policy
 from pyro_amp.precision.rounding import coarse_site
 
 
+class Update(NamedTuple):
+    """An optimizer's offer to run inside the compiled step."""
+
+    # Is given all parameters and those with gradients.
+    effect: Callable[[Iterable[Tensor], list[Tensor]], Effect | None]
+    most_steps: int = 1
+    schedules: Mapping[str, list] = {}  # The values of keyword arguments in those steps.
+
+
+def _then(update: Update) -> Then:
+    def effect(template: Pass) -> Effect | None:
+        params = template.params.values()
+        if template.has_hooks or any(param.grad is not None for param in params):
+            return None
+        return update.effect(params, template.leaves)
+
+    paths = {f"args[2].kwargs[{name!r}]": values for name, values in update.schedules.items()}
+    return Then(effect, update.most_steps, paths)
+
+
 class Objective:
     """The state and the machinery behind one loss object."""
 
@@ -34,6 +54,7 @@ class Objective:
         self.loss_scale = loss_scale or LossScale()
         self._jit = Jit(self._pass, compiling.PYRO, must_be_finite=True)
         self._passes = 0
+        self._noise: dict[str, Tensor] = {}  # The random state before the last pass in Python.
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple:
@@ -43,6 +64,24 @@ class Objective:
     @property
     def status(self) -> CompileStatus:
         return self._jit.status
+
+    def expect(self, steps: int) -> None:
+        """Announce the steps to come, which decide how much compiling is worth."""
+        self._jit.expect(steps)
+
+    def check(self, call: LossCall) -> None:
+        """Compare the graph for this call with an ordinary step, and change nothing."""
+        if call.elbo.compile and not compiling.obstacle():
+            with without_autocast():
+                scale = self.loss_scale.value if _may_use_float16(call) else None
+                self._jit.check(call.model, call.guide, call, None, scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts on which the choice of back end depends."""
+        return self._jit.tiers.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._jit.tiers.load_state_dict(state)
 
     def note_uncompiled(self, call: LossCall, refusal: Refusal) -> None:
         self._jit.strict = call.elbo.compile == "strict"
@@ -68,15 +107,24 @@ class Objective:
         self._note_redone(terms[0])
         return terms
 
-    def step(self, call: LossCall, plate: str | None = None) -> StepResult:
-        """Add true gradients to `.grad`. The result has the rows of `plate`, if one is named."""
+    def step(
+        self, call: LossCall, plate: str | None = None, update: Update | None = None
+    ) -> StepResult:
+        """Add true gradients to `.grad`. The result has the rows of `plate`, if one is named.
+
+        With `update`, a compiled step may go on to move the parameters, and take further steps.
+        """
         if upstream.any_autocast_enabled():
             with without_autocast():
-                return self.step(call, plate)
+                return self.step(call, plate, update)
         if _may_use_float16(call):
             return self._step_in_float16(call, plate)
         if call.elbo.compile:
-            return self._deliver(call, self._separately(call, plate, None))
+            result = self._separately(call, plate, None, update and _then(update))
+            if not isinstance(result, Applied):
+                return self._deliver(call, result)
+            *earlier, loss = result.numbers
+            return StepResult(loss, result.template.params, Outcome.UPDATED, {}, earlier)
         with ParamCollector() as collector:
             loss = call.backward(call.policy(), inspect=self._advise)
         return StepResult(float(torch_item(loss)), collector.params, plates=collector.plates)
@@ -85,9 +133,12 @@ class Objective:
         self, model: Callable, guide: Callable, call: LossCall, plate: str | None, scale: Any
     ) -> Pass:
         """The compiler remembers a refusal by the callables that come first."""
+        self._noise = random_state.torch_state()
         return separate_pass(call, plate, scale, self._advise)
 
-    def _separately(self, call: LossCall, plate: str | None, scale: float | None) -> Pass:
+    def _separately(
+        self, call: LossCall, plate: str | None, scale: float | None, then: Then | None = None
+    ) -> Any:
         args = call.model, call.guide, call, plate, scale
         if not call.elbo.compile:
             return self._pass(*args)
@@ -95,16 +146,16 @@ class Objective:
         jit.strict = call.elbo.compile == "strict"
         if refusal := compiling.obstacle():
             return jit.run_ordinary(refusal, *args)
-        start = random_state.torch_state()
         try:
-            result = jit(*args)
+            result = jit(*args, then=then)
         except ValueError as error:  # Validation names a distribution's argument, not its site.
-            error.add_note(f"pyro_amp: {_fault(call, start)}.")
+            error.add_note(f"pyro_amp: {_fault(call, self._noise)}.")
             raise
         if jit.reason is None:
-            compiling.report_params(result.params)
-        elif scale is None and not result.is_finite():
-            self._warn_once("fault", f"A step was not finite: {_fault(call, start)}.")
+            if not isinstance(result, Applied):
+                compiling.report_params(result.params)
+        elif scale is None and "fault" not in self._warned and not result.is_finite():
+            self._warn_once("fault", f"A step was not finite: {_fault(call, self._noise)}.")
         return result
 
     def _deliver(self, call: LossCall, result: Pass) -> StepResult:

@@ -16,6 +16,7 @@ from pyro_amp._internal.gradients import GradientStash
 from pyro_amp._internal.params import leaf_of
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import is_recording
+from pyro_amp.objectives.masks import drop_masked_values
 from pyro_amp.objectives.traps import watched_traces
 from pyro_amp.precision.devices import LOW_DTYPES
 from pyro_amp.precision.policy import Policy, half_parameter_error
@@ -63,6 +64,7 @@ class LossCall(NamedTuple):
             for trace in pair:
                 sites = trace.nodes.items()
                 _refuse_half({k: leaf_of(v["value"]) for k, v in sites if v["type"] == "param"})
+            drop_masked_values(pair[0])
             if inspect is not None:
                 inspect(policy, *pair)
             yield pair

@@ -1,6 +1,6 @@
 """What a step gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -21,3 +21,4 @@ class StepResult(NamedTuple):
     params: dict[str, Tensor]
     outcome: Outcome = Outcome.UNCHECKED
     plates: Mapping[str, tuple[int, Tensor]] = {}  # The full size and the rows of each.
+    earlier_losses: Sequence[float] = ()  # If the objective has taken several whole steps.

@@ -17,6 +17,7 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.optim import arguments, clipping
 from pyro_amp.optim.batches import Plan, layout_problem, new_optimizer
 from pyro_amp.optim.registry import Registry
+from pyro_amp.optim.rules import GraphUpdate
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS, ScalerTarget, SkipCounter
 from pyro_amp.optim.state import optimizer_of
 
@@ -44,6 +45,7 @@ class _Routine:
     steppers: list[Any] | None = None
     limits: list[dict[str, float]] | None = None
     plan: Plan | None = None
+    update: GraphUpdate | None = None
 
 
 class AmpOptim(PyroOptim):
@@ -155,6 +157,40 @@ class AmpOptim(PyroOptim):
                 self(params)
         finally:
             self._peers = ALONE
+
+    def graph_update(self, params: Iterable[Tensor], trained: list[Tensor]) -> GraphUpdate | None:
+        """The update of a step that uses `params` and trains `trained`, if it has a rule.
+
+        Pass the same list as `trained` for as long as its contents stay the same.
+        """
+        if type(self).__call__ is not AmpOptim.__call__:
+            return None
+        optimizers = list(map(optimizer_of, map(self.optim_objs.get, trained)))
+        routine = self._routine_for(params)
+        if routine.update is not None and routine.update.is_current(trained, optimizers):
+            return routine.update
+        routine.update, names = None, self.registry.names
+        if not all(p in self.optim_objs or names.get(p) in self.registry.waiting for p in trained):
+            return None
+        if None in optimizers:  # Loaded state is waiting.
+            self._prepare(routine, [p for p in routine.params if p.requires_grad])
+            routine.status = None
+        idle = {p for p in params if p.requires_grad}.symmetric_difference(trained)
+        optimizers = [optimizer_of(self.optim_objs[p]) for p in trained]
+        if (
+            all(map(GraphUpdate.can_serve, trained, optimizers))
+            and len({p.untyped_storage() for p in trained}) == len(trained)
+            # One without a gradient would coast on its momentum, if it has any.
+            and all(
+                p in self.optim_objs and not optimizer_of(self.optim_objs[p]).state.get(p)
+                for p in idle
+            )
+            and idle.isdisjoint(trained)
+        ):
+            routine.update = GraphUpdate(
+                trained, optimizers, [self.registry.limits[p] for p in trained]
+            )
+        return routine.update
 
     def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
         status = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]

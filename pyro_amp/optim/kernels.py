@@ -18,23 +18,23 @@ from pyro_amp._internal.finite import one
 
 
 class StepCounts:
-    """Adds one to tensors on the host through their memory, ten times as fast as torch does."""
+    """Adds to tensors on the host through their memory, ten times as fast as torch does."""
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
         self._cells: list[Any] = []
 
-    def advance(self, steps: list[Tensor]) -> None:
+    def advance(self, steps: list[Tensor], count: int = 1) -> None:
         # Not identity: sending a tensor to another process moves its memory.
         addresses = list(map(Tensor.data_ptr, steps))
         if addresses != self._addresses:
             if not all(step.is_cpu and step.dtype is torch.float32 for step in steps):
-                upstream.foreach_add(steps, one(steps[0].device), alpha=1.0)
+                upstream.foreach_add(steps, one(steps[0].device), alpha=float(count))
                 return
             self._addresses = addresses
             self._cells = [step.numpy().reshape(1).data for step in steps]
         for cell in self._cells:
-            cell[0] += 1
+            cell[0] += count
 
 
 Kernel = Callable[[dict[str, Any], list[Tensor], list[Tensor], list[dict], StepCounts], bool]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.objectives.faults import first_fault
+from pyro_amp.objectives.objective import Update
+from pyro_amp.objectives.passes import LossCall
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
 from pyro_amp.optim.state import optimizer_of
@@ -51,7 +53,8 @@ class Engine:
         self.state, self.parts, self.group = state, state.parts, group or Group()
         is_ours = getattr(type(state.elbo), "loss_and_grads", None) is AmpELBO.loss_and_grads
         self._our_loss_and_grads = self.parts.loss_and_grads if is_ours else None
-        self._is_fitting = False
+        self._block: Block | None = None  # While `fit` takes it.
+        self._earlier_losses: Sequence[float] = ()
         self._screen: Screen | None = None
         self._last_attempt: tuple[tuple, dict, dict] | None = None  # Its arguments and noise.
         self._bad_matrix: str | None = None  # What its error said, if it was of that kind.
@@ -59,27 +62,44 @@ class Engine:
 
     def step(self, args: tuple, kwargs: dict) -> StepResult:
         """Gradients, then the update unless the objective has made it already."""
-        return self.finish(self.attempt(self.gradients, args, kwargs))
+        return self.finish(self.attempt(self._gradients_or_update, args, kwargs))
+
+    def _gradients_or_update(self, args: tuple, kwargs: dict) -> StepResult:
+        optim, block = self.parts.optim, self._block
+        if self._screen is not None or not isinstance(optim, AmpOptim):
+            return self.gradients(args, kwargs)
+        span = () if block is None else (block.most, block.schedules)
+        return self.gradients(args, kwargs, None, Update(optim.graph_update, *span))
+
+    def expect(self, steps: int) -> None:
+        """Announce the steps to come, which decide how much compiling is worth."""
+        if isinstance(self.state.elbo, AmpELBO):
+            self.state.elbo.objective.expect(steps)
+
+    def check(self, args: tuple, kwargs: dict) -> None:
+        """Compare a compiled step with an ordinary one, and change nothing."""
+        if isinstance(elbo := self.state.elbo, AmpELBO):
+            elbo.objective.check(LossCall(elbo, *self.functions(), args, kwargs))
 
     def take_steps(self, block: Block) -> list[float]:
         """Take from one to `block.most` steps for `fit`, and return their losses."""
-        self._is_fitting, self._screen = True, block.screen
+        self._block, self._screen = block, block.screen
         try:
             scheduled = {name: values[0] for name, values in block.schedules.items()}
             loss = block.step(*block.args, **block.kwargs, **scheduled)
             if self.state.skips.last_was_skipped or not math.isfinite(loss):
                 self._name_fault()
-            return [loss]
+            return [*self._earlier_losses, loss]
         except FloatingPointError as error:
             if fault := self._find_fault():
                 error.add_note(f"In the last step, {fault}.")
             raise
         finally:
-            self._is_fitting, self._screen, self._last_attempt = False, None, None
+            self._block = self._screen = self._last_attempt = None
 
     def attempt(self, work: Callable[..., StepResult], args: tuple, kwargs: dict) -> StepResult:
         """In `fit`, a NaN or a bad matrix that raises is skipped, like a NaN in a gradient."""
-        if not self._is_fitting:
+        if self._block is None:
             return work(args, kwargs)
         self.settle(args, kwargs)
         self._last_attempt, self._bad_matrix = (args, kwargs, random_state.torch_state()), None
@@ -92,13 +112,15 @@ class Engine:
                 raise
         return StepResult(math.nan, params, Outcome.SKIPPED)
 
-    def gradients(self, args: tuple, kwargs: dict, plate: str | None = None) -> StepResult:
+    def gradients(
+        self, args: tuple, kwargs: dict, plate: str | None = None, update: Update | None = None
+    ) -> StepResult:
         """Add to `.grad`. The result has the rows of `plate`, if one is named."""
         self.settle(args, kwargs)
         model, guide = self.functions()
         with self.state.restoration or _NOTHING:
             if self.parts.loss_and_grads is self._our_loss_and_grads:
-                return self.state.elbo.gradient_step(model, guide, args, kwargs, plate)
+                return self.state.elbo.gradient_step(model, guide, args, kwargs, plate, update)
             with ParamCollector() as seen:
                 loss = self.parts.loss_and_grads(model, guide, *args, **kwargs)
         return StepResult(_number(loss), seen.params, Outcome.UNCHECKED, seen.plates)
@@ -119,7 +141,8 @@ class Engine:
                     param.grad = None
             outcome = Outcome.SKIPPED if state.skips.last_was_skipped else Outcome.UPDATED
             result = StepResult(result.loss, params, outcome)
-        state.steps_taken += 1
+        self._earlier_losses = result.earlier_losses
+        state.steps_taken += 1 + len(result.earlier_losses)
         return result
 
     def _update(self, params: dict[str, Tensor], outcome: Outcome, peers: Peers) -> None:

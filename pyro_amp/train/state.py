@@ -152,6 +152,7 @@ class RunState:
         return {
             "optimizer": optimizers.get_state(self.parts.optim),
             "loss": self.elbo.state_dict() if isinstance(self.elbo, AmpELBO) else {},
+            "tiers": self.elbo.objective.state_dict() if isinstance(self.elbo, AmpELBO) else {},
             "random": random_state.get_state(),
             "steps": self.steps_taken,
             "skipped_steps": self.skips.total,
@@ -162,6 +163,8 @@ class RunState:
         optimizers.replace_state(self.parts.optim, state["optimizer"])
         if state["loss"] and isinstance(self.elbo, AmpELBO):
             self.elbo.load_state_dict(state["loss"])
+        if isinstance(self.elbo, AmpELBO):
+            self.elbo.objective.load_state_dict(state.get("tiers", {}))
         random_state.set_state(state["random"])
         self.steps_taken, self.skips.total = state["steps"], state["skipped_steps"]
         self.skips.in_a_row = state.get("skipped_in_a_row", 0)

@@ -415,7 +415,7 @@ def main(rank, folder, size, names):
     limit = datetime.timedelta(seconds=120)
     td.init_process_group("gloo", f"file://{folder}/group{size}", limit, size, rank)
     if not os.environ.get("WITH_INDUCTOR"):
-        tiers.BACKEND = REPLAY
+        tiers.BACKENDS = [REPLAY]
     warnings.simplefilter("error", UserWarning)
     for name in names:
         pyro.clear_param_store()

@@ -16,7 +16,6 @@ from pyro_amp.optim import Adam, ClippedAdam
 from tests.helpers import (
     LOW,
     assert_matches_stock,
-    exhaustive,
     loss_and_grads,
     no_guide,
     relative_error,
@@ -27,13 +26,18 @@ from tests.helpers import (
 from tests.precision.test_loss_scale import problem
 from tests.zoo import ZOO
 
-inductor = pytest.mark.inductor
-QUICK = {"hierarchical", "spatial_counts", "dropout_and_batch_norm", "recurrent_and_attention"}
+
+def inductor(test):
+    return pytest.mark.inductor(pytest.mark.usefixtures("inductor_backend")(test))
 
 
-@inductor
-@pytest.mark.parametrize("name", [n if n in QUICK else exhaustive(n) for n in ZOO])
-def test_zoo(name, device):
+QUICK = {"spatial_counts", "dropout_and_batch_norm"}
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_zoo(name, device, backend, request):
+    if backend == "inductor" and name not in QUICK and not request.config.getoption("exhaustive"):
+        pytest.skip("runs with --exhaustive")
     case = ZOO[name]()
     stock, ours = case.elbos(compile="strict")
     tolerance = 1e-9 if name == "float64_counts" else 1e-4
@@ -41,7 +45,7 @@ def test_zoo(name, device):
         assert_matches_stock(
             ours, case.model, case.guide, *case.args, stock=stock, seed=seed, tolerance=tolerance
         )
-        assert ours.compile_status.compiled
+        assert ours.compile_status.backend == backend
         for param in store().values():
             param.data += 0.05 * torch.randn_like(param)
     assert ours.compile_status.compilations == 1
@@ -67,7 +71,7 @@ def run_of(name, ours, rate=None, steps=10):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_a_seed_gives_stock_pyros_run(name, no_inductor):
+def test_a_seed_gives_stock_pyros_run(name, c_backend):
     expected_losses, expected, rate = run_of(name, None)
     assert max(moved.abs().max() for moved in expected.values()) > 1e-3
     for runner in (pyro.infer.SVI, SVI):
@@ -76,7 +80,6 @@ def test_a_seed_gives_stock_pyros_run(name, no_inductor):
         assert relative_error(moved, expected) < 1e-3
 
 
-@inductor
 @pytest.mark.parametrize("kind", [AutoNormal, AutoNormalMessenger])
 def test_recovers_a_closed_form_posterior(kind):
     def model(y):
@@ -112,8 +115,7 @@ def test_low_precision(dtype, device):
     assert elbo.compile_status.compiled and elbo.compile_status.compilations == 1
 
 
-@inductor
-def test_batch_norm_statistics_advance_once_a_step():
+def test_batch_norm_statistics_advance_once_a_step(c_backend):
     means = []
     for elbo in (Trace_ELBO(), AmpTraceELBO(dtype=torch.float32, compile="strict")):
         model, guide, x, net = problem(norm=True)
@@ -156,6 +158,8 @@ def test_an_index_out_of_range_raises_on_many_threads():
     script = """
 import pyro, pytest, torch, pyro_amp
 torch.set_num_threads(2)
+from pyro_amp.jit import tiers
+tiers.BACKENDS = [tiers.INDUCTOR._replace(break_even=lambda graph: 0)]
 def model(rows):
     pyro.factor("f", pyro.param("p", torch.ones(4))[rows].exp().sum())
 def guide(rows):
@@ -234,7 +238,7 @@ def test_large_buffers_are_reused_but_never_while_someone_holds_them():
     torch.testing.assert_close(torch.stack(held)[:, 0], -torch.arange(4.0).exp())
     addresses = {view.data_ptr() for view in held}
     del held
-    (code,) = elbo._objective._jit._executables.values()
+    (code,) = [c for k, c in elbo.objective._jit.tiers._code.items() if k[0] == "inductor"]
     assert code._scratch._free, "Inductor no longer allocates as we assume"
     assert gradient(0.0).data_ptr() in addresses
     elbo.loss(model, no_guide, torch.zeros(2**19))
@@ -260,9 +264,13 @@ def test_a_second_process_finds_the_graph_in_the_cache():
 import pyro_amp
 from torch._dynamo.utils import counters
 from tests.zoo import ZOO
+from pyro_amp.jit import tiers
 
+tiers.BACKENDS = [tiers.INDUCTOR._replace(break_even=lambda graph: 0)]
 case = ZOO["eight_schools"]()
-pyro_amp.AmpTraceELBO(compile="strict").loss_and_grads(case.model, case.guide, *case.args)
+pyro_amp.materialize(case.model, case.guide, case.args)
+elbo = pyro_amp.AmpTraceELBO(max_plate_nesting=1, compile="strict")
+elbo.loss_and_grads(case.model, case.guide, *case.args)
 print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
 """
     run_python("-c", script)

@@ -6,7 +6,6 @@ import os
 import random
 import sys
 import types
-import warnings
 
 import numpy as np
 import pyro
@@ -19,8 +18,8 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 from pyro_amp import SVI, AmpTraceELBO, CompileError, PyroAmpWarning, keep_float32
+from pyro_amp.jit import tiers
 from pyro_amp.jit.backends.replay import REPLAY
-from pyro_amp.jit.function import MOST_COMPILATIONS
 from pyro_amp.optim import SGD
 from tests.helpers import assert_matches_stock, no_guide, run_python, store
 from tests.zoo import regression, regression_data
@@ -209,12 +208,7 @@ def test_scratch_attributes_are_no_obstacle(check):
 
 
 def _branch(state):
-    pull(pyro.param("p", torch.ones(2)).sum().item())
-
-
-def _counter(state):
-    state.count += 1
-    pull(state.count)
+    pull(float(pyro.param("p", torch.ones(2)).detach().sum()))
 
 
 REFUSED = {
@@ -222,12 +216,10 @@ REFUSED = {
     "Python or NumPy": lambda state: pull(
         pyro.param("p", torch.ones(2)).detach().numpy().sum().item()
     ),
-    "shape of a result": lambda state: pull(state.data[state.data > 0].sum()),
-    "list of tensors": lambda state: pull(torch.tensor([state.data[0], state.data[1]])),
     "Python's or NumPy's": lambda state: pull(1.0 + (random.random() < 2)),
     "NumPy's random": lambda state: pull(np.random.rand()),
     "random numbers": lambda state: pull(state.generator.random()),
-    "changes Python state, 'count'": _counter,
+    "advances an iterator": lambda state: pull(next(state.batches)),
     "changes Python state, 'log'": lambda state: (state.log.append(1), pull(len(state.log))),
 }
 
@@ -238,7 +230,7 @@ def test_what_cannot_be_compiled_runs_the_ordinary_way(cause, no_inductor):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
         state = types.SimpleNamespace(
-            count=0, log=[], data=torch.randn(5), generator=np.random.default_rng(0)
+            batches=iter(range(9)), log=[], generator=np.random.default_rng(0)
         )
         svi = SVI(REFUSED[cause], no_guide, SGD({"lr": 0.01}), elbo)
         return [svi.step(state) for _ in range(4)]
@@ -250,16 +242,9 @@ def test_what_cannot_be_compiled_runs_the_ordinary_way(cause, no_inductor):
         and not elbo.compile_status.compiled
         and cause in elbo.compile_status.reason
     )
-    if cause != "random numbers":  # Looking at the model used up a draw of its own generator.
-        assert losses == pytest.approx(run(Trace_ELBO()))
+    assert losses == pytest.approx(run(Trace_ELBO()))
     with pytest.raises(CompileError, match=cause):
         run(AmpTraceELBO(compile="strict"))
-
-
-def test_a_model_that_fetches_its_own_batches(no_inductor):
-    batches = iter(torch.rand(50, 2))
-    with pytest.warns(PyroAmpWarning, match="disagrees"):
-        AmpTraceELBO(compile=True).loss_and_grads(lambda: pull(next(batches)), no_guide)
 
 
 def test_what_no_guard_sees_is_caught_by_the_periodic_check(no_inductor, monkeypatch):
@@ -274,17 +259,18 @@ def test_what_no_guard_sees_is_caught_by_the_periodic_check(no_inductor, monkeyp
     assert losses[-1] == pytest.approx(Trace_ELBO().loss(model, no_guide))
 
 
-@pytest.mark.parametrize("vary", [lambda n: torch.ones(n + 1, 2), lambda n: n / 10])
-def test_recompilation_is_bounded(vary, no_inductor):
+def test_a_step_that_keeps_changing_ends_up_ordinary(no_inductor):
     def model(value):
-        pull(value.sum(0) if torch.is_tensor(value) and value.dim() else math.exp(value))
+        pull(math.exp(value))
 
     elbo = AmpTraceELBO(compile=True)
+    for _ in range(3):
+        assert_matches_stock(elbo, model, no_guide, 0.0)
     with pytest.warns(PyroAmpWarning, match="keeps changing") as caught:
         for step in range(30):
-            assert_matches_stock(elbo, model, no_guide, vary(step))
-    assert len(caught) == 1 and elbo.compile_status.compilations == MOST_COMPILATIONS
-    elbo.loss_and_grads(model, no_guide, vary(0))
+            assert_matches_stock(elbo, model, no_guide, step / 10)
+    assert len(caught) == 1 and elbo.compile_status.compilations < 15
+    elbo.loss_and_grads(model, no_guide, 0.0)
     assert elbo.compile_status.compiled
 
 
@@ -305,25 +291,30 @@ def test_a_wrong_compilation_is_not_used(monkeypatch):
             release_memory=code.release_memory,
         )
 
-    monkeypatch.setattr("pyro_amp.jit.tiers.BACKEND", REPLAY._replace(compile=miscompile))
-    with pytest.warns(PyroAmpWarning, match="disagrees"):
-        assert_matches_stock(AmpTraceELBO(compile=True), pull, no_guide, 3.0)
+    monkeypatch.setattr(tiers, "BACKENDS", [REPLAY._replace(name="bad", compile=miscompile)])
+    with pytest.warns(PyroAmpWarning, match="the bad back end disagrees"):
+        assert_matches_stock(elbo := AmpTraceELBO(compile=True), pull, no_guide, 3.0)
+    assert elbo.compile_status.backend == "replay"
 
 
-def test_users_are_told_when_compiling_starts(no_inductor, capsys):
-    with warnings.catch_warnings(action="error"):
-        AmpTraceELBO(compile=True).loss_and_grads(pull, no_guide, 3.0)
+def test_users_are_told_of_a_long_compilation(c_backend, capsys, monkeypatch):
+    monkeypatch.setattr(tiers, "_LONG_GRAPH", 10)
+    assert_matches_stock(AmpTraceELBO(compile=True), pull, no_guide, 3.0)
     assert "compiling the step" in capsys.readouterr().err
 
 
-@pytest.mark.inductor
-def test_without_a_cpp_compiler(tmp_path):
+@pytest.mark.slow
+def test_without_a_compiler_it_replays(tmp_path):
     script = """
-import pyro, pytest, torch, pyro_amp
+import sys, pyro, pytest, torch, pyro_amp
 def model():
-    pyro.factor("f", pyro.param("p", torch.ones(())).exp())
-with pytest.warns(pyro_amp.PyroAmpWarning, match="no working C.. compiler"):
-    print(pyro_amp.AmpTraceELBO(compile=True).loss_and_grads(model, lambda: None))
+    pyro.factor("f", -(pyro.param("p", torch.ones(())) - 3).square())
+elbo = pyro_amp.AmpTraceELBO(compile=True)
+svi = pyro_amp.SVI(model, lambda: None, pyro_amp.optim.SGD({"lr": 0.1}), elbo)
+with pytest.warns(pyro_amp.PyroAmpWarning, match="slower back end.*compiler"):
+    svi.fit(10**6, callback=lambda step, loss: step == 200, progress=False)
+print(pyro.param("p").item(), elbo.compile_status.backend, "torch._dynamo" in sys.modules)
 """
-    output = run_python("-c", script, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
-    assert float(output) == pytest.approx(-math.e)
+    output = run_python("-c", script, CC="no-such-compiler", PYRO_AMP_CACHE_DIR=str(tmp_path))
+    value, *rest = output.split()
+    assert float(value) == pytest.approx(3) and rest == ["replay", "False"]

@@ -47,3 +47,4 @@ class Backend(NamedTuple):
     # After about how many runs compiling has paid for itself; infinite for a graph that does not
     # suit. It may depend on the graph and the thread count, but never on a clock or a cache.
     break_even: Callable[[Graph], float]
+    takes_effects: bool = False  # Whether it runs them faster than torch's batched kernels would.

@@ -69,10 +69,13 @@ class Fit:
                             if not hidden:
                                 self._show(bar)
                             self._after_block(signals)
+                if report.steps > self._resumed_at:
+                    self._engine.check(*self._last_step()[:2])
         except BaseException:
             report.reason = report.reason or "error"
             raise
         finally:
+            self._engine.expect(0)
             self._update_report()
         return list(report.losses)
 
@@ -133,6 +136,7 @@ class Fit:
         self._args = self._next_batch() + tuple(options.args)
         values = self._schedules.upcoming(engine.state.steps_taken, most)
         screen = self._recovery.screen if self._recovery else None
+        engine.expect(options.num_steps - self.report.steps)
         start = time.perf_counter()
         try:
             losses = engine.take_steps(

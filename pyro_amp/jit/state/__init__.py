@@ -1,0 +1,1 @@
+"""Learning which Python state a function reads and writes, by watching it run."""

@@ -1,0 +1,215 @@
+"""Updates as plain tensor arithmetic, which the compiler records behind a step's gradients.
+
+Every option is an input, so a new rate or momentum needs no new graph.
+"""
+
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from pyro.optim.clipped_adam import ClippedAdam
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pyro_amp._internal._upstream import has_step_hooks
+from pyro_amp.optim.kernels import StepCounts
+
+Options = dict[str, Any]
+
+
+def _adam_rates(options: Options, step: float) -> Iterator[tuple]:
+    rate, (beta1, beta2), decay = options["lr"], options["betas"], options["weight_decay"]
+    is_pyros, is_decoupled = "lrd" in options, options.get("decoupled_weight_decay")
+    fixed = 1 - beta1, beta2, 1 - beta2, options["eps"], options.get("clip_norm", 0.0)
+    while True:
+        step += 1
+        size, root = rate / (1 - beta1**step), math.sqrt(1 - beta2**step)
+        if is_pyros:  # It adds eps before the bias correction, and torch after it.
+            rate *= options["lrd"]
+            size, root = size * options["lrd"] * root, 1.0
+        yield size, 1 / root, 1 - rate * decay if is_decoupled else decay, *fixed
+
+
+def _adam(options: Options, param: Tensor, grad: Tensor, moments: list, rates: tuple) -> None:
+    size, correction, decay, mean_share, beta2, square_share, eps, limit = rates
+    mean, square, *largest = moments
+    if "lrd" in options:
+        grad = grad.minimum(limit).maximum(-limit)
+    if options["weight_decay"] and options.get("decoupled_weight_decay"):
+        param.mul_(decay)
+    elif options["weight_decay"]:
+        grad = grad + decay * param
+    mean.add_((grad - mean) * mean_share)
+    square.mul_(beta2).add_(square_share * grad * grad)
+    if largest:
+        square = largest[0].copy_(largest[0].maximum(square))
+    param.sub_(size * mean / (square.sqrt() * correction + eps))
+
+
+def _sgd_rates(options: Options, step: float) -> Iterator[tuple]:
+    while True:
+        yield options["lr"], options["weight_decay"], options["momentum"], 1 - options["dampening"]
+
+
+def _sgd(options: Options, param: Tensor, grad: Tensor, moments: list, rates: tuple) -> None:
+    rate, decay, momentum, share = rates
+    if options["weight_decay"]:
+        grad = grad + decay * param
+    for velocity in moments:
+        velocity.mul_(momentum).add_(share * grad)
+        grad = grad + momentum * velocity if options["nesterov"] else velocity
+    param.sub_(rate * grad)
+
+
+class _Rule(NamedTuple):
+    moments: Callable[[Options], list[str]]
+    rates: Callable[[Options, float], Iterator[tuple]]  # For each step after so many.
+    apply: Callable[[Options, Tensor, Tensor, list, tuple], None]
+
+
+_ADAM = _Rule(
+    lambda options: ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * options.get("amsgrad", 0)],
+    _adam_rates,
+    _adam,
+)
+_SGD = _Rule(lambda options: ["momentum_buffer"] * bool(options["momentum"]), _sgd_rates, _sgd)
+_RULES = {
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+    ClippedAdam: _ADAM,
+    torch.optim.SGD: _SGD,
+}
+_SWITCHES = (
+    "weight_decay",
+    "decoupled_weight_decay",
+    "amsgrad",
+    "maximize",
+    "momentum",
+    "nesterov",
+)
+
+
+def _clipped(grads: list[Tensor], limits: list[dict[str, float]]) -> list[Tensor]:
+    """What `clipping.clip` does in place."""
+    grads = list(grads)
+    for key in ("clip_global_norm", "clip_norm"):
+        sharing: dict[tuple, list[int]] = {}
+        for index, own in enumerate(limits):
+            if key in own:
+                sharing.setdefault((own[key], key == "clip_norm" and index), []).append(index)
+        for (limit, _), members in sharing.items():
+            norm = torch.stack([grads[i].double().square().sum() for i in members]).sum().sqrt()
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for index in members:
+                grads[index] = grads[index] * factor.to(grads[index].dtype)
+    bounds = [own.get("clip_value") for own in limits]
+    return [grad if top is None else grad.clamp(-top, top) for grad, top in zip(grads, bounds)]
+
+
+class GraphUpdate:
+    """One update of `params`, as an `Effect` on a result of a loss and then their gradients."""
+
+    def __init__(
+        self, params: list[Tensor], optimizers: list[Optimizer], limits: list[dict[str, float]]
+    ) -> None:
+        self._params, self._optimizers, self._limits = params, optimizers, limits
+        self._options = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
+        self._rules = [_RULES[type(optimizer)] for optimizer in optimizers]
+        self._names = [rule.moments(options) for rule, options in zip(self._rules, self._options)]
+        self._states = self._present_states()
+        self.tensors = self._present_tensors()
+        self._steps, self._counts = self._present_steps(), StepCounts()
+        # Parameters with equal options and age share their rates.
+        kinds = [
+            repr((type(o), {**g, "params": 0}, s))
+            for o, g, s in zip(optimizers, self._options, self._steps)
+        ]
+        firsts: dict[str, int] = {}
+        self._leaders = [firsts.setdefault(kind, index) for index, kind in enumerate(kinds)]
+        self._distinct = list(firsts.values())
+        switches = [[bool(options.get(name)) for name in _SWITCHES] for options in self._options]
+        self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits))
+
+    @staticmethod
+    def can_serve(param: Tensor, optimizer: Optimizer) -> bool:
+        """Not before the optimizer's first step, which makes its state."""
+        if (rule := _RULES.get(type(optimizer))) is None or has_step_hooks(optimizer):
+            return False
+        options, state = optimizer.param_groups[0], optimizer.state.get(param, {})
+        moments = [state.get(name) for name in rule.moments(options)]
+        numbers = (*options.values(), *options.get("betas", ()))
+        return (
+            len(optimizer.param_groups) == len(options["params"]) == 1
+            and param.dtype in (torch.float32, torch.float64)
+            and not any(isinstance(value, Tensor) for value in numbers)
+            and not any(map(options.get, ("centered_variance", "differentiable", "capturable")))
+            and all(m is not None and _layout(m) == _layout(param) for m in moments)
+        )
+
+    def _present_states(self) -> list[dict]:
+        return [o.state.get(param, {}) for o, param in zip(self._optimizers, self._params)]
+
+    def _present_tensors(self) -> list[Any]:
+        pairs = zip(self._states, self._names)
+        return [*self._params, *(state.get(name) for state, names in pairs for name in names)]
+
+    def _present_steps(self) -> list[float]:
+        return [float(state.get("step", 0)) for state in self._states]
+
+    def is_current(self, params: list[Tensor], optimizers: list[Optimizer]) -> bool:
+        """Schedulers, users and `load` change options and state between steps."""
+        if params is not self._params or optimizers != self._optimizers:
+            return False
+        self._states = self._present_states()
+        return (
+            [optimizer.param_groups[0] for optimizer in optimizers] == self._options
+            and list(map(id, self._present_tensors())) == list(map(id, self.tensors))
+            and self._present_steps() == self._steps
+            and not has_step_hooks(*optimizers)
+        )
+
+    def rates(self, count: int) -> Tensor:
+        streams = [self._rules[i].rates(self._options[i], self._steps[i]) for i in self._distinct]
+        numbers = array("d")
+        for _ in range(count):
+            for stream in streams:
+                numbers.extend(next(stream))
+        return torch.frombuffer(numbers, dtype=torch.float64)
+
+    def apply(self, outputs: list[Tensor], tensors: list[Tensor], rates: Tensor) -> None:
+        count, own_rates, rest = len(self._params), {}, iter(rates.unbind())
+        for index in self._distinct:
+            width = len(next(self._rules[index].rates(self._options[index], 0)))
+            own_rates[index] = list(islice(rest, width))
+        moments = iter(tensors[count:])
+        for index, grad in enumerate(_clipped(outputs[1 : 1 + count], self._limits)):
+            options, param = self._options[index], tensors[index]
+            self._rules[index].apply(
+                options,
+                param,
+                -grad if options.get("maximize") else grad,
+                list(islice(moments, len(self._names[index]))),
+                tuple(rate.to(param.dtype) for rate in own_rates[self._leaders[index]]),
+            )
+
+    def advance(self, count: int) -> None:
+        counters = []
+        for index, (state, options) in enumerate(zip(self._states, self._options)):
+            if "lrd" in options:
+                state["step"] += count
+                for _ in range(
+                    count if options["lrd"] != 1 else 0
+                ):  # A power would round otherwise.
+                    options["lr"] *= options["lrd"]
+                self._optimizers[index].param_groups[0]["lr"] = options["lr"]
+            elif "step" in state:
+                counters.append(state["step"])
+        self._counts.advance(counters, count)
+        self._steps = self._present_steps()
+
+
+def _layout(tensor: Tensor) -> tuple:
+    return tensor.layout, tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()
