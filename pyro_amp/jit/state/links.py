@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import cache
-from types import MemberDescriptorType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,3 +85,5 @@ def attribute_links(holder: Any, name: str, is_opaque: bool) -> Iterator[Link]:
             yield Link(holder, ATTRIBUTE, name)
         elif not is_library_class(kind):
             yield Link(kind, FIELD, name)
+        if not isinstance(member, FunctionType):  # Only a method may call on to its parents'.
+            return

@@ -46,7 +46,7 @@ class Observer:
         self.handed_on: dict[int, str] = {}  # To code that we cannot follow, and on which line.
         self.received: set[int] = set()  # As arguments of the user's functions.
         self.loose_names: set[str] = set()
-        self.uses_reflection = False
+        self.uses_reflection = self._imports = False
         self.user_code: dict[int, CodeType] = {}
         self.library_code: dict[int, CodeType] = {}
         # The value of each link, and the contents of each container, before the run changed them.
@@ -78,16 +78,22 @@ class Observer:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Callable | None:
         code = frame.f_code
-        if id(code) in self.library_code:
+        if self._imports or id(code) in self.library_code:
             return None
-        # A lazy import runs a module's body, which the next call will not.
-        if is_library(frame.f_globals.get("__name__")) or code.co_name == "<module>":
+        if code.co_name == "<module>":  # A lazy import, which the next call will not make.
+            self._imports, frame.f_trace_lines = True, False
+            return self._on_import
+        if is_library(frame.f_globals.get("__name__")):
             self.library_code[id(code)] = code
             return None
         self.user_code[id(code)] = code
         self.uses_reflection |= not _REFLECTION.isdisjoint(code.co_names)
         self.received.update(map(id, frame.f_locals.values()))
         return self._on_line
+
+    def _on_import(self, frame: FrameType, event: str, argument: Any) -> Callable:
+        self._imports = event != "return"
+        return self._on_import
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Callable:
         code = frame.f_code
