@@ -165,7 +165,8 @@ class Snapshot:
     def _object(self, value: Any, depth: Depth, where: str | None) -> None:
         observer, kind = self._observer, type(value)
         is_opaque = observer.is_opaque(value)
-        self.reads_opaque |= is_opaque and id(value) in observer.seen
+        is_code = isinstance(value, ModuleType | type | FunctionType)
+        self.reads_opaque |= is_opaque and not is_code and id(value) in observer.seen
         for hiding, (form, keys) in _HIDDEN.items():
             for key in keys if isinstance(value, hiding) else ():
                 if not isinstance(getattr(value, "__self__", None), ModuleType):
@@ -173,7 +174,7 @@ class Snapshot:
         if kind is _CACHED_FUNCTION and depth:
             self.caches.append((value, held := gc.get_referents(value)))
             self._pending += [(item, Depth.BY_LIBRARY, where) for item in held]
-        if isinstance(value, ModuleType | type | FunctionType) and _is_library_code(value):
+        if is_code and _is_library_code(value):
             return
         fields = getattr(value, "__dict__", None)
         if fields is not None and not isinstance(value, ModuleType):  # A new one may hide another.
