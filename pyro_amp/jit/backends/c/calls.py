@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.nested import find, map_leaves
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
@@ -15,13 +16,21 @@ from pyro_amp.jit.backends.replay import kernel_of
 from pyro_amp.jit.graph import Value
 
 aten = torch.ops.aten
-# These can write straight to their result's place, which saves a copy.
-_WITH_OUT: dict[Any, Callable] = {
-    aten.mm.default: torch.mm,
-    aten.bmm.default: torch.bmm,
-    aten.addmm.default: torch.addmm,
-    aten.mv.default: torch.mv,
-}
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.mv.default}
+
+
+@cache
+def _writing_form(func: Any) -> tuple[Callable, str] | None:
+    """A form that writes to a given tensor, which saves a copy; and that argument's name."""
+    if str(func) == "aten._to_copy.default":
+        return lambda x, out, **_: out.copy_(x), "out"
+    if func in _PRODUCTS or torch.Tag.pointwise in func.tags:
+        wanted = [(a.name, a.type) for a in upstream.schema(func).arguments]
+        for form in map(partial(getattr, func.overloadpacket), func.overloadpacket.overloads()):
+            given = upstream.schema(form).arguments
+            if given and given[-1].is_out and [(a.name, a.type) for a in given[:-1]] == wanted:
+                return upstream.operator_kernel(form), given[-1].name
+    return None
 
 
 @dataclass
@@ -45,8 +54,8 @@ def _parts(call: Call, tensor_of: Callable[[View], Any]) -> tuple[Callable, tupl
     op = call.op
     placed = partial(map_leaves, Value, lambda value: tensor_of(call.places[value]))
     args, kwargs = placed(op.args), {key: placed(item) for key, item in op.kwargs.items()}
-    if op.func in _WITH_OUT:
-        return _WITH_OUT[op.func], args, {**kwargs, "out": placed(op.result)}
+    if _is_new(op.result) and (form := _writing_form(op.func)):
+        return form[0], args, {**kwargs, form[1]: placed(op.result)}
     kernel = kernel_of(op)
     new = {i: value for i, value in enumerate(_flat(op.result)) if _is_new(value)}
     if not new:
