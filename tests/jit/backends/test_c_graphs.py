@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from pyro_amp.jit.backends.c import C, kernels, program, schedule
+from pyro_amp.jit.backends.c import C, kernels, printer, program, schedule
 from pyro_amp.jit.backends.replay import REPLAY
 from tests.jit.backends.graphs import examples, record
 
@@ -98,3 +98,41 @@ def test_random_graphs_agree_with_replay(mode, monkeypatch):
     graph, inputs = record(lambda: [x for function in functions for x in function()])
     results, expected = outcome(C, graph, inputs), outcome(REPLAY, graph, inputs)
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
+
+
+def likelihood(rows, scale):
+    counts, rate = torch.ones(rows, 300), torch.rand(300)
+    return lambda: [(scale * (counts * rate.log() - rate - (counts + 1).lgamma())).sum(0)]
+
+
+def test_elementwise_work_is_never_stored():
+    graph, _ = record(likelihood(1000, 2.5))
+    assert program.Program(graph, lanes=8, threads=1).arena_bytes < 10 * 300 * 8
+
+
+def test_the_source_depends_on_no_size_number_or_length_of_graph():
+    def source(*functions):
+        graph, _ = record(lambda: [x for function in functions for x in function()])
+        return printer.source(list(program.Program(graph, lanes=8, threads=1).kernels), 8)
+
+    expected = source(likelihood(1000, 2.5))
+    assert source(likelihood(333, 7.0)) == expected
+    assert source(*(likelihood(1000, 2.5) for _ in range(20))) == expected
+
+
+def test_threads_give_the_same_bits_each_time_and_the_right_answer(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    x, w = torch.randn(1001, 403), torch.randn(403, 20)
+
+    def function():
+        return [x.exp().sum(), x.exp().sum(0), x.tanh().amax(0), x.tanh().sum(1), x @ w]
+
+    graph, inputs = record(function)
+    executable = C.compile(graph)
+    torch.set_num_threads(2)
+    try:
+        first, second = (executable.run(inputs)[1] for _ in range(2))
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, function(), rtol=1e-5, atol=1e-4)

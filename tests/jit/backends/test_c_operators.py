@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
-from pyro_amp.jit.backends.c import C, operators, pointwise
+from pyro_amp.jit.backends.c import C, library, operators, pointwise
 from pyro_amp.jit.backends.c.lowering import Lowering
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.graph import Flags
@@ -111,6 +111,27 @@ def product(function, left, right, *first):
     return case
 
 
+def solve(t):
+    rows, batch = t.random.choice([1, 2, 9]), t.shape[:2]
+    a = t((*batch[1:], rows, rows), edges=False) / 30 + torch.eye(rows)
+    options = {name: keep(t) for name in ("upper", "left", "unitriangular")}
+    y = t((*batch, *((rows, 3) if options["left"] else (3, rows))), edges=False)
+    return lambda a, y: torch.linalg.solve_triangular(a, y, **options), a, y
+
+
+def cholesky(t):
+    """Some are not positive definite, and then only the second result means anything."""
+    rows = t.random.choice([1, 3, 9])
+    a = t((*t.shape[:2], rows, rows), edges=False) / 30 + torch.eye(rows)
+    a = a - torch.diag_embed(5 * (t(a.shape[:-1], f32) > 5))
+
+    def factorise(a):
+        lower, info = torch.linalg.cholesky_ex(a)
+        return lower.where(info[..., None, None] == 0, 0), info
+
+    return factorise, a
+
+
 def listed(t):
     """Indices for some dimensions, which may be apart, negative and broadcast."""
     shapes = [(5,), (2, 1), (), (2, 5)]
@@ -142,7 +163,7 @@ def backward(function):
 UNARY = "abs acos asin atan ceil cos cosh digamma erf erfc exp expm1 floor lgamma log log1p neg"
 UNARY += " reciprocal relu round rsqrt sgn sigmoid sign silu sin sinh sqrt tan tanh trunc isnan"
 UNARY += " isinf logical_not bitwise_not clone zeros_like ones_like"
-BINARY = "add sub rsub mul div pow remainder maximum minimum clamp_min clamp_max xlogy logaddexp"
+BINARY = "add sub rsub mul div pow maximum minimum clamp_min clamp_max xlogy logaddexp"
 BINARY += " special_xlog1py bitwise_and bitwise_or bitwise_xor eq ne lt le gt ge logical_and"
 BINARY += " logical_or"
 WITH_NUMBER = "add sub rsub mul div remainder eq lt ge clamp_min xlogy full_like fill"
@@ -153,6 +174,9 @@ ELEMENTWISE = {
     **{f"{name}_": on(in_place(f"{name}_"), x, y) for name in ["add", "mul", "div", "copy", "lt"]},
     **{f"pow {n}": on(lambda x, n=n: x**n, x) for n in (0, 1, 2, 3, 0.5, -0.5, -1, -2, -3, 1.5)},
     **{f"to {kind}": on(lambda x, kind=kind: x.to(kind), tame) for kind in (f32, f64, i64, bool)},
+    "of ones": on(lambda x: (1 / torch.ones_like(x), torch.ones_like(x) ** -3.0 * x), x),
+    # torch's vector form gives NaN where the quotient overflows.
+    "remainder": on(lambda x, y: x % y.where(y.abs() > 1e-30, 0), x, y),
     "count": on(lambda x: x % 1, x),
     "alpha": on(lambda x, y: torch.add(x, y, alpha=3), x, y),
     "addcmul": on(lambda x, y, z: torch.addcmul(x, y, z, value=2), x, y, y),
@@ -192,6 +216,8 @@ REDUCING = {
         name: on(getattr(aten, name), tame, tame, dim, lambda t: t.dtype)
         for name in ["_softmax_backward_data", "_log_softmax_backward_data"]
     },
+    **{f"solve {number}": solve for number in range(4)},
+    "cholesky": cholesky,
     "mm": product(torch.mm, "mk", "kn"),
     "bmm": product(torch.bmm, "bmk", "bkn"),
     "mv": product(torch.mv, "mk", "k"),
@@ -218,6 +244,8 @@ MOVING = {
     "scatter_ number": on(in_place("scatter_"), x, dim, Maker.along, lambda t: 1),
     "scatter_add": on(torch.scatter_add, x, dim, Maker.along, x),
     "cat": on(lambda x, y, d: torch.cat([x, y, x], d), x, lambda t: t(dtype=f32), dim),
+    "of empty": on(lambda x: (torch.cat([x[:0], x]), F.pad(x[..., :0], (1, 2))), x),
+    "empty slice": on(backward(lambda x: x[2:2]), tame, tame),
     "stack": on(lambda x, y, d: torch.stack([x, y], d), x, x, dim),
     "slice": on(backward(lambda x: (x[1::2], x[..., -3:])[x.dim() % 2]), tame, tame),
     "select": on(backward(lambda x, d: x.select(d, -1)), tame, tame, dim),
@@ -230,6 +258,7 @@ MOVING = {
     "eye": on(lambda: (torch.eye(3), torch.eye(2, 9))),
     "reshaped": on(lambda x, y: (x.expand(3, *x.shape) + 1).flatten()[1:] * y.sum(), x, tame),
 }
+VECTOR_FUNCTIONS = ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "lgamma", "digamma"]
 SHAPES = st.lists(st.sampled_from([9, 3, 1, 17, 2, 8, 0]), max_size=3).map(tuple)
 DTYPES = st.sampled_from([f32, f32, f64, i64, torch.bool, i32])
 
@@ -276,6 +305,17 @@ def test_operators_agree_with_torch(cases):
     assert_agrees(cases, settings)
 
 
+@pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.exhaustive
+def test_other_widths_of_vector_agree_with_torch(lanes, monkeypatch):
+    monkeypatch.setattr(library, "instructions", lambda: (lanes, ""))
+    cases = ELEMENTWISE | REDUCING
+    assert_agrees(cases, dict.fromkeys(cases, [((3, 37), f32, 0), ((37,), i64, 0)]))
+    test_tiled_products_agree_with_float64()
+    for name in VECTOR_FUNCTIONS:
+        test_vector_functions_are_accurate_over_all_of_float32(name)
+
+
 def test_every_lowered_operator_has_a_case():
     cases = ELEMENTWISE | REDUCING | MOVING
     settings = dict.fromkeys(
@@ -293,9 +333,7 @@ def test_every_lowered_operator_has_a_case():
     assert (known | pointwise.FORMULAS.keys() | pointwise.TESTS.keys()) - lowered == set()
 
 
-@pytest.mark.parametrize(
-    "name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "lgamma", "digamma"]
-)
+@pytest.mark.parametrize("name", VECTOR_FUNCTIONS)
 def test_vector_functions_are_accurate_over_all_of_float32(name):
     patterns = torch.arange(-(2**31), 2**31, 30011).int().view(f32)
     x = torch.cat([patterns, torch.linspace(-110, 110, 50_001), torch.tensor(EDGES)])

@@ -105,7 +105,7 @@ rule("scatter_add")(lambda *args: _scatter(*args, action="add"))  # type: ignore
 @rule("cat")
 def _cat(b: Builder, out: View, parts: Sequence[View], dim: int) -> View:
     target, start = b.new(out.shape, out.dtype), 0
-    for part in parts:
+    for part in [part for part in parts if part.size]:
         b.store(target.narrow(dim, start, part.shape[dim]), part)
         start += part.shape[dim]
     return target

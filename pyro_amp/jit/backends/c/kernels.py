@@ -54,7 +54,7 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
         number = target and numbers.setdefault(target, len(numbers))
         lines.append(Line(action, code, dtype, given, number, flag))
     views = [view for view in numbers if view not in in_register]
-    if group[0].action == "product":
+    if group[0].action == "routine":
         views = [*group[0].operands, *group[0].writes]
         kernel = Kernel(True, True, 4, (), (), (lines[0]._replace(operands=(), target=None),))
         return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])

@@ -8,11 +8,12 @@ import torch
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.nested import map_leaves
-from pyro_amp.jit.backends.c import indexing, operators, pointwise, products  # noqa: F401 (rules)
+from pyro_amp.jit.backends.c import indexing, matrices, operators, pointwise  # noqa: F401 (rules)
 from pyro_amp.jit.backends.c.statements import C_TYPES, Builder, Call, Step, Unsupported
 from pyro_amp.jit.backends.c.views import View, translated
 from pyro_amp.jit.graph import Graph, Operation, Value
 
+_TAKE_EMPTY = {"cat", "constant_pad_nd", "slice_backward"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -43,6 +44,8 @@ def obstacle(graph: Graph) -> str | None:
                 return "a view that reaches outside its tensor"
             elif value.dtype is not root.dtype and value.memory in outside:
                 return "a view of an input or output as another dtype"
+    if any(check.value.dtype.is_complex for check in graph.checks):
+        return "a check of complex numbers"
     if any(value.device.type != "cpu" for value in roots.values()):
         return "tensors that are not on the CPU"
     return None
@@ -86,11 +89,14 @@ class Lowering:
             self.roots[value.memory] = root = View.of(value)
             self.builder.sizes[value.memory] = root.end
         name, rule, defaults = _describe(op.func)
-        if name in _UNINITIALISED:
+        is_empty = len(results) == 1 and not results[0].size and rule is not None
+        if name in _UNINITIALISED or is_empty:
             return
         values = [*op.operands, *results]
         try:
-            if op.is_random or not all(v.dtype in C_TYPES and v.size for v in values):
+            if op.is_random or not all(value.dtype in C_TYPES for value in values):
+                raise Unsupported
+            if name not in _TAKE_EMPTY and not all(value.size for value in values):
                 raise Unsupported
             if op.writes and (len(results) != 1 or op.writes != {results[0].memory}):
                 raise Unsupported

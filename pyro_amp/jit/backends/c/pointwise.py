@@ -86,7 +86,8 @@ def _fields(formula: str) -> tuple[str, ...]:
 def _numbered(formula: str, ones: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     """Without the factors that are 1, and with its fields numbered; and their names."""
     for name in ones:
-        formula = formula.replace(f"{{{name}}} * ", "").replace(f" / {{{name}}}", "")
+        shorter = formula.replace(f"{{{name}}} * ", "").replace(f" / {{{name}}}", "")
+        formula = shorter if _fields(shorter) else formula
     names = _fields(formula)
     return formula.format(**{name: f"{{{i}}}" for i, name in enumerate(names)}), names
 

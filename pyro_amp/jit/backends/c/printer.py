@@ -160,8 +160,8 @@ class _Printer:
 
 
 def _function(kernel: Kernel, name: str) -> str:
-    if kernel.lines[0].action == "product":
-        body = f"return product(row, bases, {kernel.lines[0].code});"
+    if kernel.lines[0].action == "routine":
+        body = f"return {kernel.lines[0].code};"
     else:
         body = _Printer(kernel).source()
     effort = "HEAVY " if kernel.is_heavy else ""
@@ -177,7 +177,7 @@ def source(kernels: Sequence[Kernel], lanes: int) -> str:
             f"#define LANE_NUMBERS {', '.join(map(str, range(lanes)))}",
             *(
                 (folder / name).read_text()
-                for name in ("scalar.h", "vector.h", "special.h", "product.h")
+                for name in ("scalar.h", "vector.h", "special.h", "matrices.h")
             ),
             *(_function(kernel, name) for kernel, name in zip(kernels, names)),
             f"#define KERNELS {', '.join([*names, '0'])}",

@@ -152,7 +152,8 @@ def _split(group: Group, b: Builder, lanes: int, threads: int) -> list[Group]:
     shape = group[0].shape
     count = min(threads, math.prod(shape) * len(group) // _LEAST_FOR_A_THREAD)
     dims = [dim for dim, length in enumerate(shape) if length >= count * lanes]
-    dims = [dim for dim in dims if dim < 3 or group[0].action != "product"]
+    if group[0].action == "routine":  # Its first two dimensions are batches, or a product's rows.
+        dims = [dim for dim in dims if dim < 2]
     if count < 2 or not dims or any(s.action in ("put", "add") for s in group):
         return [group]
     dim = dims[0]

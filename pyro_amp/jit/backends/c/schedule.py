@@ -33,7 +33,7 @@ def _queue(step: Step) -> tuple:
     if isinstance(step, Call):
         return _TORCH
     size = math.prod(step.shape)
-    is_alone = size < SMALLEST_FUSED or step.action == "product"
+    is_alone = size < SMALLEST_FUSED or step.action == "routine"
     return _ALONE if is_alone else (size, is_vectorisable(step), step.shape)
 
 

@@ -21,6 +21,7 @@ C_TYPES: dict[torch.dtype, Any] = {
 }
 REDUCTIONS = ("sum", "max", "min")
 _LONGEST_FLOAT32_SUM = 256
+_LONGEST_RANGE = 2**17
 Operand = View | bool | int | float
 
 
@@ -34,7 +35,7 @@ class Statement(NamedTuple):
     - "store" it in `target`, or reduce it into `target` by "sum", "max" or "min";
     - "gather": store it, where the first operand is given as an address;
     - "put" it, or "add" it, as many elements past `target` as the first operand says;
-    - "product": sum the product of two operands over the last dimension, in tiles;
+    - "routine": not for each element; `code` calls matrices.h, which fills `target`;
     - "check": raise `flag` if it is true.
 
     `code` is a C expression, with `{0}` for the first operand, and functions for `dtype`.
@@ -102,7 +103,7 @@ class Builder:
         is_range = isinstance(numbers, range)
         key = repr(numbers), dtype
         if key not in self._known:
-            if isinstance(numbers, complex) or dtype not in C_TYPES:
+            if isinstance(numbers, complex) or len(_many(numbers)) > _LONGEST_RANGE:
                 raise Unsupported
             items = [*map(float if dtype.is_floating_point else _whole(dtype), _many(numbers))]
             start = len(self.constants)
@@ -165,8 +166,10 @@ class Builder:
         return self.compute("{0}", source.dtype, [source])
 
     def store(self, target: View, source: Operand) -> View:
+        if not target.size:
+            return target
         source = self.cast(source, target.dtype).fit(target.shape)
-        if source != target and target.size:
+        if source != target:
             if source.memory == target.memory:
                 source = self.copy(source)
             statement = Statement("store", "{0}", target.dtype, (source,), target)

@@ -1,9 +1,11 @@
-/* Small and thin float32 matrix products, a tile of HEIGHT rows and WIDTH vectors at a time.
+/* Routines for small and thin matrices. A row of the table gives each one four lengths, and then
+   for each matrix, its address and its four strides. */
+
+/* The float32 product, a tile of `height` rows and `width` vectors at a time.
 
    Where the rows of `b` are contiguous, a vector holds neighbouring results. Where instead both
    factors are contiguous along the sum (`is_dot`), it holds parts of one result. A tile that
    would cross the edge repeats rows or columns instead. */
-
 #define TILE UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int w = 0; w < width; w++)
 struct matrix { i64 address, batch, row, column, term; };
 
@@ -48,3 +50,29 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
   }
   return 0;
 }
+
+/* These two take two batch dimensions, and use only the lower triangle of the square matrix. */
+#define AT(T, m, i, j) \
+  ((T *)ADDRESS(row[4 + 5 * m]))[p * row[5 + 5 * m] + q * row[6 + 5 * m] + \
+                                 (i) * row[7 + 5 * m] + (j) * row[8 + 5 * m]]
+#define EACH_ELEMENT                                                     \
+  for (i64 p = 0; p < row[0]; p++) for (i64 q = 0; q < row[1]; q++)     \
+    for (i64 i = 0; i < row[2]; i++) for (i64 j = 0; j < row[3]; j++)
+#define TRIANGULAR(T)                                                                   \
+  INLINE int solve_##T(const i64 *restrict row, char *const *restrict bases, int is_unit) { \
+    EACH_ELEMENT {                                                                      \
+      T rest = AT(T, 0, i, j);                                                          \
+      for (i64 k = 0; k < i; k++) rest -= AT(T, 1, i, k) * AT(T, 2, k, j);              \
+      AT(T, 2, i, j) = is_unit ? rest : rest / AT(T, 1, i, i);                          \
+    }                                                                                   \
+    return 0;                                                                           \
+  }                                                                                     \
+  INLINE int cholesky_##T(const i64 *restrict row, char *const *restrict bases) {       \
+    EACH_ELEMENT {                                                                      \
+      double rest = AT(T, 0, i, j);                                                     \
+      for (i64 k = 0; k < j && j <= i; k++) rest -= (double)AT(T, 1, i, k) * AT(T, 1, j, k); \
+      AT(T, 1, i, j) = j > i ? 0 : j == i ? sqrt_d(rest) : rest / AT(T, 1, j, j);       \
+    }                                                                                   \
+    return 0;                                                                           \
+  }
+TRIANGULAR(float) TRIANGULAR(double)
