@@ -117,10 +117,9 @@ class Escapes(TorchFunctionMode):
 
     def _backward(self, output: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
         """Given an edge and not a tensor, torch leaves this mode on for custom backward code."""
-        seed = torch.ones_like(output) if gradient is None else gradient
         edge = get_gradient_edge(output)
         with self:
-            torch.autograd.backward([edge], [seed], **options)
+            torch.autograd.backward([edge], [gradient], **options)
 
     def _data(self, func: Any, tensor: Tensor, new: Tensor | None = None) -> Tensor | None:
         recorder, value = self._recorder, self._recorder.value(tensor)

@@ -4,7 +4,9 @@ The checks are written out as Python functions, since a loop over objects would 
 small model's whole step. Only numbered names and the `repr` of keys enter their source.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from operator import attrgetter, itemgetter
 from types import MethodType
 from typing import Any
 
@@ -17,7 +19,7 @@ from pyro_amp.jit import structure
 from pyro_amp.jit.numbers import Arithmetic, Term, wide_dtype
 from pyro_amp.jit.recording import Host, Recording
 from pyro_amp.jit.state.changes import same_contents
-from pyro_amp.jit.state.links import PLAIN, same_value
+from pyro_amp.jit.state.links import FIELD, PLAIN, same_value
 from pyro_amp.jit.state.snapshot import referents
 
 
@@ -79,6 +81,11 @@ def _write_arithmetic(arithmetic: Arithmetic, terms: list[Term]) -> Callable[[li
         if isinstance(arithmetic.calculations[term].result, int):
             source.require(f"abs({names[term]}) < 2**63")
     return source.finish("numbers", f"[{', '.join(names[term] for term in terms)}]")
+
+
+def _is_equal_only_if_alike(value: Any) -> bool:
+    is_empty = type(value) in (dict, OrderedDict, set) and not value
+    return is_empty or type(value) in (bool, str) or type(value).__eq__ is object.__eq__
 
 
 class Guard:
@@ -148,6 +155,7 @@ class _StateWriter(_Source):
 
     def _state(self) -> None:
         recording, snapshot = self._recording, self._recording.snapshot
+        fields: dict[int, tuple[Any, dict]] = {}
         written = {link.address for link, _ in recording.writes}
         for address, (link, value) in snapshot.links.items():
             is_unread = id(value) not in snapshot.touched and not isinstance(
@@ -158,15 +166,20 @@ class _StateWriter(_Source):
             expression = link.form.format(self.constant(link.holder), self.constant(link.key))
             if isinstance(value, Tensor):
                 self._tensor(expression, value, id(value), address in written)
+            elif link.form == FIELD and _is_equal_only_if_alike(value):
+                fields.setdefault(id(link.holder), (link.holder, {}))[1][link.key] = value
             elif not link.is_fixed:
                 self._value(expression, value, address)
+        for holder, values in fields.values():  # Most links, so they get the quickest test.
+            getter = itemgetter(*values)
+            self.equal(self.call(getter, f"{self.constant(holder)}.__dict__"), getter(values))
         for source, link in recording.arithmetic.links.items():
             if source not in self._names:  # The run has not named it, but may have used it.
                 holder, key = self.constant(link.holder), self.constant(link.key)
                 self._names[source] = self.fetch(link.form.format(holder, key))
-        for container, size in snapshot.sizes.values():
-            if not isinstance(container, tuple):
-                self.require(f"len({self.constant(container)}) == {size}")
+        sized = [pair for pair in snapshot.sizes.values() if not isinstance(pair[0], tuple)]
+        containers = self.constant([container for container, _ in sized])
+        self.equal(f"list(map(len, {containers}))", [size for _, size in sized])
         for container, copy in snapshot.copies.values():
             if not isinstance(container, np.ndarray):
                 self.require(self.call(same_contents, *map(self.constant, (container, copy))))
@@ -203,21 +216,16 @@ class _StateWriter(_Source):
         name = self.fetch(expression)
         if is_input or not is_written:
             self._names[source] = name
-        if value.requires_grad and value.is_leaf:
-            self.same(name, value)
-            for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
-                self.require(f"{'' if hooks else 'not '}{name}.{kind}")
-        else:
-            self.same(f"type({name})", type(value))
+        is_parameter = value.requires_grad and value.is_leaf
+        self.same(*((name, value) if is_parameter else (f"type({name})", type(value))))
         if torch.nn.parameter.is_lazy(value):
             return
-        dtype, shape = self.constant(value.dtype), self.constant(value.shape)
-        self.require(f"{name}.shape == {shape} and {name}.dtype is {dtype}")
+        if is_parameter:
+            for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
+                self.require(f"{'' if hooks else 'not '}{name}.{kind}")
+        traits = ["shape", "dtype", "is_cpu" if value.is_cpu else "device"]
         if is_input or (value.is_leaf and not is_written):
-            self.require(f"{name}.requires_grad is {value.requires_grad}")
-        if value.is_cpu:
-            self.require(f"{name}.is_cpu")
-        else:
-            self.equal(f"{name}.device", value.device)
-        if is_input:
+            traits.append("requires_grad")
+        self.equal(self.call(getter := attrgetter(*traits), name), getter(value))
+        if is_input and value.dim():
             self.equal(f"{name}.stride()", value.stride())

@@ -46,6 +46,7 @@ class _Routine:
     limits: list[dict[str, float]] | None = None
     plan: Plan | None = None
     update: GraphUpdate | None = None
+    purpose: tuple | None = None  # What `update` was made for.
 
 
 class AmpOptim(PyroOptim):
@@ -159,40 +160,36 @@ class AmpOptim(PyroOptim):
             self._peers = ALONE
 
     def graph_update(self, params: Iterable[Tensor], trained: list[Tensor]) -> GraphUpdate | None:
-        """The update of a step that uses `params` and trains `trained`, if it has a rule.
-
-        Pass the same list as `trained` for as long as its contents stay the same.
-        """
-        if type(self).__call__ is not AmpOptim.__call__:
-            return None
-        optimizers = list(map(optimizer_of, map(self.optim_objs.get, trained)))
+        """The update of a step that uses `params` and trains `trained`, if it has a rule."""
         routine = self._routine_for(params)
-        if routine.update is not None and routine.update.is_current(trained, optimizers):
-            return routine.update
-        routine.update, names = None, self.registry.names
-        if not all(p in self.optim_objs or names.get(p) in self.registry.waiting for p in trained):
-            return None
-        if None in optimizers:  # Loaded state is waiting.
-            self._prepare(routine, [p for p in routine.params if p.requires_grad])
-            routine.status = None
-        idle = {p for p in params if p.requires_grad}.symmetric_difference(trained)
-        optimizers = [optimizer_of(self.optim_objs[p]) for p in trained]
-        if (
-            all(map(GraphUpdate.can_serve, trained, optimizers))
-            and len({p.untyped_storage() for p in trained}) == len(trained)
-            # One without a gradient would coast on its momentum, if it has any.
-            and all(
-                p in self.optim_objs and not optimizer_of(self.optim_objs[p]).state.get(p)
-                for p in idle
-            )
-            and idle.isdisjoint(trained)
-        ):
-            routine.update = GraphUpdate(
-                trained, optimizers, [self.registry.limits[p] for p in trained]
-            )
+        purpose = list(map(id, trained)), list(self.registry.steppers.values())
+        if routine.update is None or routine.purpose != purpose or not routine.update.is_current():
+            routine.update = self._new_graph_update(routine, trained)
+            routine.purpose = purpose[0], list(self.registry.steppers.values())
         return routine.update
 
+    def _new_graph_update(self, routine: _Routine, trained: list[Tensor]) -> GraphUpdate | None:
+        registry, moving = self.registry, [p for p in routine.params if p.requires_grad]
+        if type(self).__call__ is not AmpOptim.__call__ or not set(trained) <= set(moving):
+            return None
+        if not all(p in registry.steppers or registry.names[p] in registry.waiting for p in moving):
+            return None
+        if not all(map(registry.steppers.__contains__, moving)):  # Loaded state is waiting.
+            self._prepare(routine, moving)
+            routine.status = None
+        optimizers = [optimizer_of(registry.steppers[p]) for p in trained]
+        # One without a gradient would coast on its momentum, if it has any.
+        idle = set(moving).difference(trained)
+        if (
+            not all(map(GraphUpdate.can_serve, trained, optimizers))
+            or any(optimizer_of(registry.steppers[p]).state.get(p) for p in idle)
+            or len({p.untyped_storage() for p in trained}) < len(trained)
+        ):
+            return None
+        return GraphUpdate(trained, optimizers, [registry.limits[p] for p in trained])
+
     def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
+        routine.update = None
         status = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]
         if status != routine.status or routine.steppers != list(map(self.optim_objs.get, params)):
             params = self._prepare(routine, params)

@@ -6,7 +6,8 @@ Every option is an input, so a new rate or momentum needs no new graph.
 import math
 from array import array
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from pyro_amp._internal._upstream import has_step_hooks
 from pyro_amp.optim.kernels import StepCounts
 
 Options = dict[str, Any]
+_STATE = attrgetter("state")
 
 
 def _adam_rates(options: Options, step: float) -> Iterator[tuple]:
@@ -119,9 +121,16 @@ class GraphUpdate:
         self._options = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
         self._rules = [_RULES[type(optimizer)] for optimizer in optimizers]
         self._names = [rule.moments(options) for rule, options in zip(self._rules, self._options)]
-        self._states = self._present_states()
-        self.tensors = self._present_tensors()
-        self._steps, self._counts = self._present_steps(), StepCounts()
+        self._states = [optimizer.state[p] for optimizer, p in zip(optimizers, params)]
+        moments = [
+            (state, name) for state, names in zip(self._states, self._names) for name in names
+        ]
+        self.tensors = [*params, *(state[name] for state, name in moments)]
+        self._steps = [float(state.get("step", 0)) for state in self._states]
+        self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
+        self._counts = StepCounts()
+        self._clipped_adams = [i for i, options in enumerate(self._options) if "lrd" in options]
+        self._contents = self._present_contents()
         # Parameters with equal options and age share their rates.
         kinds = [
             repr((type(o), {**g, "params": 0}, s))
@@ -149,26 +158,21 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def _present_states(self) -> list[dict]:
-        return [o.state.get(param, {}) for o, param in zip(self._optimizers, self._params)]
+    def _present_contents(self) -> tuple[list, list]:
+        """The optimizers' state as objects, and the counts that tensors among them hold."""
+        states = list(chain.from_iterable(map(dict.values, map(_STATE, self._optimizers))))
+        objects = [*states, *chain.from_iterable(map(dict.values, states))]
+        return objects, list(map(Tensor.item, self._counters))
 
-    def _present_tensors(self) -> list[Any]:
-        pairs = zip(self._states, self._names)
-        return [*self._params, *(state.get(name) for state, names in pairs for name in names)]
-
-    def _present_steps(self) -> list[float]:
-        return [float(state.get("step", 0)) for state in self._states]
-
-    def is_current(self, params: list[Tensor], optimizers: list[Optimizer]) -> bool:
+    def is_current(self) -> bool:
         """Schedulers, users and `load` change options and state between steps."""
-        if params is not self._params or optimizers != self._optimizers:
-            return False
-        self._states = self._present_states()
+        (objects, counts), (known, known_counts) = self._present_contents(), self._contents
         return (
-            [optimizer.param_groups[0] for optimizer in optimizers] == self._options
-            and list(map(id, self._present_tensors())) == list(map(id, self.tensors))
-            and self._present_steps() == self._steps
-            and not has_step_hooks(*optimizers)
+            [optimizer.param_groups[0] for optimizer in self._optimizers] == self._options
+            and counts == known_counts
+            and len(objects) == len(known)
+            and all(map(is_, objects, known))
+            and not has_step_hooks(*self._optimizers)
         )
 
     def rates(self, count: int) -> Tensor:
@@ -196,19 +200,17 @@ class GraphUpdate:
             )
 
     def advance(self, count: int) -> None:
-        counters = []
-        for index, (state, options) in enumerate(zip(self._states, self._options)):
-            if "lrd" in options:
-                state["step"] += count
-                for _ in range(
-                    count if options["lrd"] != 1 else 0
-                ):  # A power would round otherwise.
-                    options["lr"] *= options["lrd"]
-                self._optimizers[index].param_groups[0]["lr"] = options["lr"]
-            elif "step" in state:
-                counters.append(state["step"])
-        self._counts.advance(counters, count)
-        self._steps = self._present_steps()
+        self._steps = [step + count for step in self._steps]
+        self._counts.advance(self._counters, count)
+        self._contents = self._contents[0], list(map(Tensor.item, self._counters))
+        for index in self._clipped_adams:
+            options = self._options[index]
+            self._states[index]["step"] += count
+            for _ in range(count if options["lrd"] != 1 else 0):  # A power would round otherwise.
+                options["lr"] *= options["lrd"]
+            self._optimizers[index].param_groups[0]["lr"] = options["lr"]
+        if self._clipped_adams:
+            self._contents = self._present_contents()
 
 
 def _layout(tensor: Tensor) -> tuple:
