@@ -12,7 +12,7 @@ import pyro
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from pyro_amp.jit.backends.inductor.scratch import Scratch
+from pyro_amp.jit.backends.base import Executable
 from pyro_amp.precision.devices import fast_dtype
 
 Step = Callable[[], object]
@@ -79,8 +79,8 @@ def _peak_bytes(contender: Contender) -> int:
     with contender.active():
         gc.collect()
         for candidate in gc.get_objects():
-            if type(candidate) is Scratch:  # Buffers kept from the last step must count too.
-                candidate.release()
+            if Executable in type(candidate).__mro__:  # Buffers kept from the last step count too.
+                candidate.release_memory()
         if torch.get_default_device().type == "cuda":
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyro_amp.jit.backends.c import C
+from pyro_amp.jit.backends.c.noise import small_draws_can_be_joined
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.jit.graph import Flags
@@ -16,6 +17,7 @@ each_backend = pytest.mark.parametrize("backend", [REPLAY, C], ids=lambda backen
 DRAWS = {
     "none": lambda x: x,
     "small": lambda x: x + torch.empty(()).normal_() + torch.empty(3).normal_().sum(),
+    "many small": lambda x: x + sum(torch.empty(n, 3).normal_().mean() for n in [1, 5, 2] * 3),
     "mixed": lambda x: (x + torch.randn_like(x) + torch.rand(()))[torch.randperm(20)],
     "dependent": lambda x: x + torch.poisson(x.abs()),
 }
@@ -130,11 +132,15 @@ def test_what_strides_cannot_describe_is_left_to_another_backend():
     torch.testing.assert_close(REPLAY.compile(graph).run(inputs)[1], [x.conj() * x])
 
 
+def test_this_torch_lets_small_draws_be_joined():
+    assert small_draws_can_be_joined()
+
+
 def test_break_even_follows_the_work_saved():
     def break_even(backend, size, dtype=torch.float32):
         x = torch.ones(size, dtype=dtype)
         return backend.break_even(record(lambda: [(x + 1).lgamma().exp().sum()])[0])
 
     assert break_even(C, 10**6) < 100 < break_even(C, 10) < math.inf
-    assert break_even(C, 10**6) < break_even(INDUCTOR, 10**6, torch.float64) < math.inf
-    assert break_even(INDUCTOR, 10) == math.inf
+    assert break_even(C, 10**6) < break_even(INDUCTOR, 10**6, torch.bfloat16) < math.inf
+    assert break_even(INDUCTOR, 10**6) == math.inf

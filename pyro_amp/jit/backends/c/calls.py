@@ -49,6 +49,18 @@ def view_of(tensor: Tensor, view: View) -> Tensor:
     return tensor.as_strided(view.shape, view.stride, tensor.storage_offset() + view.offset)
 
 
+@torch.inference_mode(False)
+def new_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+@torch.inference_mode(False)
+def tensor_in(buffer: Tensor, start: int, size: int, view: View) -> Tensor:
+    """With a storage of its own, since some operators copy the whole of an operand's."""
+    storage = buffer.untyped_storage()[start : start + size]
+    return buffer.new_empty(0, dtype=view.dtype).set_(storage, view.offset, view.shape, view.stride)
+
+
 def _parts(call: Call, tensor_of: Callable[[View], Any]) -> tuple[Callable, tuple, dict]:
     """A function that leaves the results in their places, and its arguments."""
     op = call.op

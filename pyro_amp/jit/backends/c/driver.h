@@ -4,7 +4,8 @@
 static int (*const kernels[])(const i64 *, char *const *) = {KERNELS};
 
 /* GOMP_parallel of the OpenMP library that torch has loaded, so that we share its threads. */
-void (*run_in_team)(void (*)(void *), void *, unsigned, unsigned);
+static void (*run_in_team)(void (*)(void *), void *, unsigned, unsigned);
+void use_team(void *function) { run_in_team = function; }
 
 struct work { const i64 *rows; char *const *bases; int taken, flags; };
 

@@ -1,4 +1,4 @@
-"""torch's own compiler: slow to start, and the best there is for heavy graphs."""
+"""torch's own compiler: slow to start, but it knows GPUs and every dtype."""
 
 from pyro_amp.jit.backends.inductor.compiler import INDUCTOR
 

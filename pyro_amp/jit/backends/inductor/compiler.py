@@ -24,6 +24,7 @@ from pyro_amp.jit.refusal import Refusal, summary
 
 _START, _AN_OPERATION = 10.0, 0.02  # Seconds of compiling.
 _A_LAUNCH, _GPU_SPEED_UP = 8e-6, 50  # Guesses: nothing was measured on a GPU.
+_LOW_PRECISION = torch.bfloat16, torch.float16
 _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
     # Its patterns take seconds to load, and folding an addition into a product undoes fusion.
@@ -121,14 +122,11 @@ class _Compiled(Executable):
 
 
 def _break_even(graph: Graph) -> float:
-    """Against the C back end, which is as fast on a CPU unless large tensors are not float32."""
+    """Against the C back end, which on a CPU is the faster unless it lacks a large dtype."""
     operations = costs.computing(graph)
     large = costs.large_elementwise(operations)
     if costs.is_on_cpu(graph):
-        floats = [op for op in large if op.results[0].dtype.is_floating_point]
-        saved = (
-            costs.arithmetic(op for op in floats if op.results[0].dtype is not torch.float32) / 2
-        )
+        saved = costs.arithmetic(op for op in large if op.results[0].dtype in _LOW_PRECISION) / 2
     else:
         saved = len(operations) * _A_LAUNCH + costs.arithmetic(large) / _GPU_SPEED_UP
     return (_START + len(operations) * _AN_OPERATION) / saved if saved else math.inf
