@@ -37,6 +37,8 @@ def _norm(tensor: Tensor) -> float:
 def _distance(first: Any, second: Any) -> float:
     if isinstance(first, float) and isinstance(second, float):
         first, second = torch.tensor([first, second], dtype=torch.float64, device="cpu")
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and not is_output(first):
+        return 0.0 if first.shape == second.shape else math.inf  # The call may make a new leaf.
     if not (is_output(first) and is_output(second)):
         return 0.0 if same_value(first, second) else math.inf
     if (first.shape, first.dtype) != (second.shape, second.dtype):

@@ -44,11 +44,14 @@ def drop_masked_values(trace: Trace) -> None:
             isinstance(value, Tensor) and value.is_floating_point() and (masks := _masks(site))
         ):
             continue
-        if value.isfinite().all() & site["unscaled_log_prob"].isfinite().all():
-            continue
-        try:
+        is_clean = value.isfinite().all() & site["unscaled_log_prob"].isfinite().all()
+        try:  # A masked distribution has hidden its log-probabilities already.
+            if is_clean & fn.support.check(value).all():
+                continue
             harmless = _harmless_value(fn, value)
-        except NotImplementedError:  # It declares no support that we can reach.
+        except (NotImplementedError, AttributeError, ValueError):  # It declares no usable support.
+            if is_clean:
+                continue
             harmless = torch.zeros_like(value)
         for mask in masks:
             value = value.where(mask, harmless)

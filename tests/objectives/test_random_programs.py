@@ -55,9 +55,25 @@ x, y, keep, weight = torch.randn(8, 3), torch.randn(8), torch.rand(8) < 0.7, 1.0
 """
 # Positive numbers or tensors.
 READS = [
-    *"1.5 number config.value config.twice table['a'] items[-1] sum(items) tensor".split(),
-    *"float(array[0]) len(items) reference().value cached().value helper() imported()".split(),
-    *"hidden.get() weight kw.get('extra',1.0) config.cached getattr(config,'value')".split(),
+    *[
+        "1.5",
+        "number",
+        "config.value",
+        "config.twice",
+        "table['a']",
+        "items[-1]",
+        "sum(items)",
+        "tensor",
+    ],
+    *[
+        "float(array[0])",
+        "len(items)",
+        "reference().value",
+        "cached().value",
+        "helper()",
+        "imported()",
+    ],
+    *["hidden.get()", "weight", "kw.get('extra',1.0)", "config.cached", "getattr(config,'value')"],
     "table.get(epoch, 1.0)",
     "1 + 2 ** -(epoch // 3)",
     "min(1.0, (epoch + 1) / 5)",
@@ -108,8 +124,11 @@ def model(x, y, weight, **kw):
 guide, extra = autoguide.{guide}(model), {{}}
 """
 EDITS = [
-    *(f"{place} = {{v}}" for place in "number weight config.value table['a'] items[-1]".split()),
-    *(f"{place} = {{v}}" for place in "array[0] settings.value extra['extra']".split()),
+    *(
+        f"{place} = {{v}}"
+        for place in ["number", "weight", "config.value", "table['a']", "items[-1]"]
+    ),
+    *(f"{place} = {{v}}" for place in ["array[0]", "settings.value", "extra['extra']"]),
     "epoch += 1; weight = 1 + epoch / 7; number = 1 + epoch / 9",
     "flag = not flag",
     "number = 2",
@@ -139,7 +158,7 @@ def programs(draw):
         return draw(st.sampled_from(options))
 
     setup = SETUP.replace("{norm}", pick(["Identity()", "BatchNorm1d(4)", "LayerNorm(4)"]))
-    setup = setup.replace("{dropout}", pick("0.0 0.5".split())).replace("{zero_head}", pick("01"))
+    setup = setup.replace("{dropout}", pick(["0.0", "0.5"])).replace("{zero_head}", pick("01"))
     count = draw(st.integers(1, 4))
     body = [pick(STATEMENTS).format(i=i, read=f"({pick(READS)})") for i in range(count)]
     model = MODEL.format(
