@@ -6,7 +6,16 @@ import warnings
 
 import torch
 
-from benchmarks import chunked, compiled, convergence, functional, optimizers, precision, sharded
+from benchmarks import (
+    chunked,
+    compiled,
+    convergence,
+    functional,
+    optimizers,
+    posterior,
+    precision,
+    sharded,
+)
 from benchmarks.measure import describe_machine
 
 SECTIONS = {
@@ -18,6 +27,7 @@ SECTIONS = {
     "optimizers": optimizers.speed,
     "compiled-optimizer": optimizers.against_torch_compile,
     "functional": functional.overhead,
+    "posterior": posterior.speed,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
     "convergence": convergence.regressions,

@@ -81,13 +81,18 @@ def _peak_bytes(contender: Contender) -> int:
         for candidate in gc.get_objects():
             if Executable in type(candidate).__mro__:  # Buffers kept from the last step count too.
                 candidate.release_memory()
-        if torch.get_default_device().type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            contender.step()
-            return torch.cuda.max_memory_allocated() - before
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            contender.step()
+        return peak_bytes_of(contender.step)
+
+
+def peak_bytes_of(step: Step) -> int:
+    """The most tensor memory that one call adds."""
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

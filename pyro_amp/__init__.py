@@ -8,6 +8,8 @@ from pyro_amp.jit import CompileError
 from pyro_amp.objectives.audit import audit
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 from pyro_amp.optim import AmpOptim
+from pyro_amp.posterior.predictive import Predictive
+from pyro_amp.posterior.summary import summarize
 from pyro_amp.precision.keep import keep_float32
 from pyro_amp.train.svi import SVI
 
@@ -19,6 +21,7 @@ __all__ = [
     "AmpTraceEnumELBO",
     "AmpTraceMeanFieldELBO",
     "CompileError",
+    "Predictive",
     "PyroAmpWarning",
     "audit",
     "distributed",
@@ -27,4 +30,5 @@ __all__ = [
     "materialize",
     "optim",
     "override_params",
+    "summarize",
 ]

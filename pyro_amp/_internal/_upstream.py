@@ -129,6 +129,14 @@ without_autograd = _private("_C._AutoDispatchBelowADInplaceOrView", torch.no_gra
 without_function_modes = _for_recording("_C.DisableTorchFunction")
 
 
+# What a distribution calls on the verdict about each argument.
+validate_all = _private("_is_all_true", None)
+# What `reshape` reaches a dispatch mode as, after a copy.
+UNSAFE_VIEW = "aten._unsafe_view.default"
+# Its warning goes straight to stderr, past Python's filters.
+set_vmap_warnings = _private("_C._functorch._set_vmap_fallback_warning_enabled", bool)
+
+
 def _tree_map_only(kind: Any, function: Callable, tree: Any) -> Any:
     return map_aggregate(tree, lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf)
 
@@ -311,6 +319,11 @@ def subsample_marks(leaf: Tensor) -> dict[int, Tensor]:
 def is_transformed_by_dct(leaf: Tensor) -> bool:
     """`DCTAdam` pads the moments of such a parameter."""
     return hasattr(leaf, "_pyro_dct_dim")
+
+
+def is_deterministic(site: Any) -> bool:
+    """`pyro.deterministic` makes an observed site, and marks it so."""
+    return bool(site["infer"].get("_deterministic"))
 
 
 def subsampled_leaf(value: Tensor) -> Tensor | None:

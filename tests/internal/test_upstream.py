@@ -13,6 +13,7 @@ from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule, PyroParam, PyroSample
 from torch import nn
 from torch.distributions import constraints
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from pyro_amp._internal import _upstream as upstream
@@ -158,6 +159,24 @@ def test_checkpoints_rerun_what_we_wrap():
 
 def test_transforms_define_their_maps():
     assert vars(torch.distributions.ExpTransform).keys() >= set(upstream.TRANSFORM_METHODS)
+
+
+def test_what_batched_draws_look_for(capfd):
+    calls = []
+
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Calls():
+        trace = poutine.trace(lambda: pyro.deterministic("d", dist.Normal(0, 1).mean)).get_trace()
+    assert upstream.validate_all in calls and upstream.is_deterministic(trace.nodes["d"])
+    assert str(torch.ops.aten._unsafe_view.default) == upstream.UNSAFE_VIEW
+    upstream.set_vmap_warnings(False)
+    torch.vmap(lambda x: torch.ops.aten.clamp_.default(x, 0, 1))(torch.ones(2))
+    upstream.set_vmap_warnings(True)
+    assert not capfd.readouterr().err
 
 
 def test_operators_declare_what_they_write():

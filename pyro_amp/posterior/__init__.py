@@ -1,0 +1,1 @@
+"""Draws from a fitted posterior, and their summaries."""

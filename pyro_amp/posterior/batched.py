@@ -1,0 +1,127 @@
+"""Running the graph of one draw for many at once, less what the wanted results do not need."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amp._internal._upstream import UNSAFE_VIEW, set_vmap_warnings
+from pyro_amp._internal.nested import find, map_leaves
+from pyro_amp.jit.graph import Graph, Operation, Value
+
+aten = torch.ops.aten
+# A block's tensors together hold at most about this many elements, unless one draw needs more.
+BLOCK_ELEMENTS, MOST_DRAWS = 2**23, 256
+_VIEWS = ("aten.view.default", UNSAFE_VIEW)
+
+
+def block_size(elements_per_draw: int) -> int:
+    return max(1, min(MOST_DRAWS, BLOCK_ELEMENTS // max(elements_per_draw, 1)))
+
+
+def _needed(operations: list[Operation], wanted: Iterable[Value]) -> list[Operation]:
+    """Unlike a training step, this may leave out draws: it need not follow Pyro's stream."""
+    values = set(wanted)
+    memories, chosen = {value.memory for value in values}, []
+    for op in reversed(operations):
+        if values.intersection(op.results) or op.writes & memories:
+            chosen.append(op)
+            values.update(op.operands)
+            memories.update(value.memory for value in op.operands)
+    return chosen[::-1]
+
+
+def _new_values(operations: list[Operation]) -> list[Value]:
+    return [value for op in operations for value in op.results if value.memory == value.index]
+
+
+class Batched:
+    """Gives `wanted` for a block of draws, and those of `tests` that look only at what they need.
+
+    `fed` are the positions of the inputs that differ from draw to draw.
+    """
+
+    def __init__(
+        self, graph: Graph, wanted: list[Value], tests: list[Value], fed: Collection[int]
+    ) -> None:
+        self._graph = graph
+        self._varying = varying = {graph.inputs[position].memory for position in fed}
+        for op in graph.operations:
+            if op.is_random or any(value.memory in varying for value in op.operands):
+                varying.update(op.writes, (value.memory for value in op.results))
+        known = set(_new_values(_needed(graph.operations, wanted)))
+
+        def is_cheap(test: Value) -> bool:
+            extra = set(_new_values(_needed(graph.operations, [test]))) - known
+            return all(v.dtype is torch.bool or v.memory not in varying for v in extra)
+
+        tests = [test for test in tests if test.memory in varying and is_cheap(test)]
+        self._results = [*wanted, *tests, *(check.value for check in graph.checks)]
+        self._operations = _needed(graph.operations, self._results)
+        self._written = {memory for op in self._operations for memory in op.writes}
+        self._last_reader = {value: op for op in self._operations for value in op.operands}
+        sizes = [v.size for v in _new_values(self._operations) if v.memory in varying]
+        self.block_size = block_size(sum(sizes))
+
+    def is_possible(self, inputs: list[Tensor], feeds: Mapping[int, Tensor]) -> bool:
+        """Not if a draw writes to shared state, depends on strides, or has what vmap lacks."""
+        strided = [op.args[0] for op in self._operations if "as_strided" in str(op.func)]
+        if self._graph.written_inputs or any(value.memory in self._varying for value in strided):
+            return False
+        try:
+            self._vmapped(inputs, {position: feed[:1] for position, feed in feeds.items()}, 1)
+        except (RuntimeError, IndexError):
+            return False
+        return True
+
+    def run(self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int) -> dict | None:
+        """Each feed and result has `count` rows. None if in a draw Python would go another way."""
+        checks: list[Any] = self._graph.checks
+        try:
+            results = self._vmapped(inputs, feeds, count)
+        except (RuntimeError, IndexError):
+            if any(check.value.memory in self._varying for check in checks):
+                return None  # That other way may be there to avoid this error.
+            raise
+        return results if all(results[c.value].eq(c.expected).all() for c in checks) else None
+
+    def _vmapped(self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int) -> dict:
+        def one_draw(token: Tensor, rows: dict[int, Tensor]) -> list[Tensor]:
+            tensors = {value: rows.get(i, inputs[i]) for i, value in enumerate(self._graph.inputs)}
+            for op in self._operations:
+                self._apply(op, tensors, token)
+            return [tensors[value] for value in self._results]
+
+        set_vmap_warnings(False)  # Where it has no rule it loops, and asks for a bug report.
+        try:
+            with torch.no_grad():
+                tokens = torch.empty(count)
+                results = torch.vmap(one_draw, randomness="different")(tokens, dict(feeds))
+        finally:
+            set_vmap_warnings(True)
+        return dict(zip(self._results, results))
+
+    def _apply(self, op: Operation, tensors: dict[Value, Tensor], token: Tensor) -> None:
+        def for_each_draw(tensor: Tensor) -> Tensor:
+            return token.new_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+        def operand(value: Value) -> Tensor:
+            tensor = tensors[value]
+            # An operator that vmap does not know to be random would draw once for all.
+            is_shared = op.is_random and value.memory not in self._varying
+            return for_each_draw(tensor).copy_(tensor) if is_shared else tensor
+
+        func = op.func
+        if str(func) in _VIEWS and op.args[0].memory not in self._written:
+            func = aten.reshape.default  # A batch may be laid out unlike the recorded draw.
+        kwargs = {key: map_leaves(Value, operand, item) for key, item in op.kwargs.items()}
+        results: Any = func(*map_leaves(Value, operand, op.args), **kwargs)
+        for value, tensor in zip(op.results, find(Tensor, [results])):
+            if value.index in self._written and value.index in self._varying:
+                is_blank = func in (aten.empty.memory_format, aten.empty_strided.default)
+                tensor = for_each_draw(tensor) if is_blank else for_each_draw(tensor).copy_(tensor)
+            tensors[value] = tensor
+        for value in op.operands:
+            if self._last_reader[value] is op and value not in self._results:
+                tensors.pop(value, None)

@@ -1,0 +1,149 @@
+"""`summarize`: each site's mean, sd and quantiles, without keeping its draws."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_amp._internal.params import as_arguments
+from pyro_amp._internal.warnings import some_of
+from pyro_amp.posterior import stitching
+from pyro_amp.posterior.draw import Draw, is_data, sample_sites, values_of
+from pyro_amp.posterior.sampler import Sampler
+from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
+
+# A pass takes on this many elements, or more where it would otherwise take more passes than this.
+PASS_ELEMENTS, MOST_PASSES = 2**16, 8
+_ROWS_SHOWN = 6
+
+
+class Summary(dict[str, SiteSummary]):
+    """By site, its `mean`, `sd` and `quantiles`. It prints as a table."""
+
+    levels: tuple[float, ...] = ()
+
+    def _header(self) -> list[str]:
+        return ["mean", "sd", *(f"{100 * level:g}%" for level in self.levels)]
+
+    def _rows(self, name: str) -> tuple[Iterator[str], Tensor]:
+        mean, sd, quantiles = self[name]
+        indices = product(*map(range, mean.shape))
+        labels = (f"{name}{list(index)}" if index else name for index in indices)
+        return labels, torch.stack([mean, sd, *quantiles], -1).view(-1, 2 + len(quantiles))
+
+    def __repr__(self) -> str:
+        table = [["", *self._header()]]
+        for name in self:
+            labels, numbers = self._rows(name)
+            for label, row in zip(labels, numbers[:_ROWS_SHOWN].tolist()):
+                table.append([label, *(f"{number:.4g}" for number in row)])
+            if len(numbers) > _ROWS_SHOWN:
+                table.append([f"({len(numbers) - _ROWS_SHOWN:,} more)"])
+        width = max(len(row[0]) for row in table)
+        lines = (row[0].ljust(width) + "".join(c.rjust(11) for c in row[1:]) for row in table)
+        return "\n".join(map(str.rstrip, lines))
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with a row for each element, such as "weight[2]". This needs pandas."""
+        import pandas
+
+        parts = (self._rows(name) for name in self)
+        return pandas.concat(
+            pandas.DataFrame(numbers.cpu().numpy(), list(labels), self._header())
+            for labels, numbers in parts
+        )
+
+
+def summarize(
+    model: Callable,
+    guide: Callable,
+    args: Sequence = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    num_samples: int = 1000,
+    sites: Collection[str] | None = None,
+    quantiles: Sequence[float] = (0.05, 0.95),
+    loader: Iterable | None = None,
+) -> Summary:
+    """The posterior's mean, sd and quantiles: `result[site].mean`, `.sd` and `.quantiles`.
+
+    Args:
+        args: Passed to the model and the guide, after the batch if there is a `loader`.
+        kwargs: Passed to both too.
+        num_samples: How many draws to summarise. Memory hardly depends on it.
+        sites: The names wanted. By default all sites but observed data.
+        quantiles: Levels from 0 to 1. Each gives a row of `result[site].quantiles`.
+        loader: Batches, gone through once. The rows of their plate are put back in order.
+    """
+    args, levels = (
+        as_arguments(args),
+        tuple(torch.as_tensor(quantiles, dtype=torch.float64).view(-1).tolist()),
+    )
+    if not isinstance(num_samples, Integral) or num_samples < 2:
+        raise ValueError(f"num_samples must be a whole number of at least 2, not {num_samples!r}.")
+    if not all(0 <= level <= 1 for level in levels):
+        raise ValueError(f"quantiles must lie from 0 to 1, such as (0.05, 0.95); got {quantiles}.")
+    sampler, whole = Sampler(), stitching.Whole()
+    for batch in [None] if loader is None else stitching.batches(loader):
+        draw = Draw(model, guide, (*(batch or ()), *args), dict(kwargs or {}))
+        trace = draw.trace({})
+        names = whole.begin_batch(trace, _chosen(sample_sites(trace), sites), batch)
+        values = values_of(trace)
+        examples = {name: values[name] for name in names}
+        del trace, values
+        whole.add(statistics(sampler, draw, examples, int(num_samples), levels))
+    summary = Summary(whole.result())
+    summary.levels = levels
+    return summary
+
+
+def _chosen(found: dict[str, Any], sites: Collection[str] | None) -> list[str]:
+    if sites is None:
+        return [name for name, site in found.items() if not is_data(site)]
+    names = [sites] if isinstance(sites, str) else list(sites)
+    if unknown := [name for name in names if name not in found]:
+        raise ValueError(f"The model has no site {some_of(unknown)}. It has {some_of([*found])}.")
+    return names
+
+
+def statistics(
+    sampler: Sampler,
+    draw: Draw,
+    examples: Mapping[str, Tensor],
+    count: int,
+    levels: Sequence[float],
+) -> dict[str, SiteSummary]:
+    """Of the sites of which `examples` has one draw. Each pass draws anew what its part needs."""
+    parts: dict[str, list[SiteSummary]] = {name: [] for name in examples}
+    for spans in _passes({name: example.numel() for name, example in examples.items()}):
+        running = {
+            name: RunningStatistics(examples[name].flatten()[span], count, levels)
+            for name, span in spans.items()
+        }
+        for block in sampler.blocks(draw, list(spans), count, {}):
+            for name, draws in block.items():
+                running[name].add(draws.reshape(len(draws), examples[name].numel())[:, spans[name]])
+        for name in spans:
+            parts[name].append(running.pop(name).result())
+    return {
+        name: SiteSummary(
+            *(torch.cat(p, -1).view(p[0].shape[:-1] + example.shape) for p in zip(*parts[name]))
+        )
+        for name, example in examples.items()
+    }
+
+
+def _passes(sizes: Mapping[str, int]) -> list[dict[str, slice]]:
+    """The elements of all sites, laid end to end and cut into equal parts."""
+    length = max(PASS_ELEMENTS, -(-sum(sizes.values()) // MOST_PASSES))
+    passes: dict[int, dict[str, slice]] = {}
+    start = 0
+    for name, size in sizes.items():
+        for index in range(start // length, (start + max(size, 1) - 1) // length + 1):
+            offset = index * length - start
+            passes.setdefault(index, {})[name] = slice(max(offset, 0), offset + length)
+        start += size
+    return list(passes.values())

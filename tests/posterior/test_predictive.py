@@ -1,0 +1,290 @@
+"""`Predictive` against Pyro's, and against closed forms."""
+
+import copy
+import pickle
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoNormal
+from scipy import stats
+from torch import nn
+
+from benchmarks import workloads
+from pyro_amp import CompileError, Predictive, PyroAmpWarning, materialize
+from pyro_amp.posterior.batched import Batched
+from tests.helpers import store
+from tests.zoo import ZOO, regression, regression_data
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The number of draws in each batched run."""
+    counts, run = [], Batched.run
+
+    def counting(self, inputs, feeds, count):
+        results = run(self, inputs, feeds, count)
+        counts.append(count)
+        return results
+
+    monkeypatch.setattr(Batched, "run", counting)
+    return counts
+
+
+def shapes(draws):
+    return {name: (value.shape, value.dtype) for name, value in draws.items()}
+
+
+def smallest_p_value(ours, theirs):
+    """Of two-sample tests on each site's first and last element, and on a sum over all sites."""
+    columns = []
+    for draws in (ours, theirs):
+        flat = [draws[name].reshape(len(draws[name]), -1).double() for name in sorted(ours)]
+        ends = torch.cat([site[:, [0, -1]] for site in flat if site.numel()], 1).detach()
+        columns.append(torch.cat([ends, ends.sum(1, keepdim=True)], 1).float().numpy().round(4))
+    return stats.ks_2samp(*columns, method="asymp").pvalue.min()
+
+
+def one_at_a_time(case, count):
+    """Stock Pyro's handlers alone, since its `Predictive` cannot run every model."""
+    traces = []
+    with torch.no_grad():
+        for _ in range(count):
+            guide_trace = poutine.trace(case.guide).get_trace(*case.args)
+            traces.append(
+                poutine.trace(poutine.replay(case.model, guide_trace)).get_trace(*case.args)
+            )
+    return lambda names: {k: torch.stack([t.nodes[k]["value"] for t in traces]) for k in names}
+
+
+def moved(name):
+    """A case whose parameters have left their initial values."""
+    case = ZOO[name]()
+    for param in materialize(case.model, case.guide, case.args).values():
+        param.data += 0.2 * torch.randn_like(param)
+    return case
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_draws_have_pyros_shapes_and_distribution(name, batches):
+    case = moved(name)
+    ours = Predictive(case.model, guide=case.guide, num_samples=400, compile="strict")(*case.args)
+    assert sum(batches) >= 400 or name == "dropout_and_batch_norm"
+    if name != "hierarchical":
+        theirs = pyro.infer.Predictive(case.model, guide=case.guide, num_samples=2)(*case.args)
+        assert shapes({k: v[:2] for k, v in ours.items()}) == shapes(theirs)
+    assert smallest_p_value(ours, one_at_a_time(case, 100)(ours)) > 1e-4
+
+
+@pytest.mark.parametrize("group, change", [("locs", 0.1), ("scales", 1.0)])
+def test_that_comparison_fails_on_a_wrong_guide(group, change):
+    case = moved("eight_schools")
+    right = one_at_a_time(case, 100)
+    store()[f"AutoNormal.{group}.mean"].data += change * 2
+    ours = Predictive(case.model, guide=case.guide, num_samples=400)(*case.args)
+    assert smallest_p_value(ours, right(ours)) < 1e-4
+
+
+def test_runs_a_model_that_pyros_padding_breaks():
+    model, guide, (x, group, y) = workloads.hierarchical(rows=30, features=4, groups=5)
+    guide(x, group, y)
+    with pytest.raises(RuntimeError):
+        pyro.infer.Predictive(model, guide=guide, num_samples=2)(x, group, None)
+    draws = Predictive(model, guide=guide, num_samples=50)(x, group, None)
+    assert draws["weight"].shape == (50, 1, 4) and draws.pop("y").shape == (50, 30)
+    assert Predictive(model, draws)(x, group, None)["y"].shape == (50, 30)
+
+
+FAMILIES = {
+    "bernoulli": lambda one: dist.Bernoulli(one / 3),
+    "beta": lambda one: dist.Beta(one, 3 * one),
+    "binomial": lambda one: dist.Binomial(9, one / 3),
+    "categorical": lambda one: dist.Categorical(torch.arange(1.0, 5) * one),
+    "cauchy": lambda one: dist.Cauchy(one, one),
+    "dirichlet": lambda one: dist.Dirichlet(torch.arange(1.0, 4) * one),
+    "exponential": lambda one: dist.Exponential(2 * one),
+    "gamma_poisson": lambda one: dist.GammaPoisson(2 * one, one / 3),
+    "laplace": lambda one: dist.Laplace(one, one),
+    "lkj": lambda one: dist.LKJCholesky(3, one),
+    "multinomial": lambda one: dist.Multinomial(7, torch.arange(1.0, 4) * one),
+    "multivariate": lambda one: dist.MultivariateNormal(torch.zeros(2), torch.eye(2) + one),
+    "student": lambda one: dist.StudentT(3 * one),
+    "uniform": lambda one: dist.Uniform(-one, one),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_draw_has_noise_of_its_own(family):
+    """Also where the distribution's arguments are the same in all draws."""
+
+    def model(one):
+        pyro.sample("z", FAMILIES[family](one))
+
+    one = torch.ones(())
+    ours = Predictive(model, num_samples=1000, compile="strict")(one)
+    assert smallest_p_value(ours, {"z": FAMILIES[family](one).sample((1000,))}) > 1e-4
+
+
+def chain(x, y=None):
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        mean = pyro.deterministic("mean", slope * x, event_dim=0)
+        pyro.deterministic("whole", mean.cumsum(-1))
+        return pyro.sample("y", dist.Normal(mean, 0.01), obs=y)
+
+
+@pytest.mark.parametrize("count", [3, 300])
+@pytest.mark.parametrize("sites", [(), None, ["y", "absent"], ("_RETURN", "slope"), {"absent"}])
+def test_posterior_samples_and_return_sites(sites, count):
+    x, given = torch.arange(4.0), {"slope": torch.randn(count)}
+    ours = Predictive(chain, given, return_sites=sites)(x)
+    theirs = pyro.infer.Predictive(chain, given, return_sites=sites)(x)
+    torch.testing.assert_close(ours, theirs, atol=0.1, rtol=0)
+
+
+def test_numpy_samples_and_a_value_that_is_the_same_in_each_draw():
+    x, y = torch.arange(4.0), torch.ones(4)
+    draws = Predictive(chain, {"slope": np.arange(60, dtype=np.float32)})(x, y=y)
+    assert draws["mean"].equal(torch.arange(60.0)[:, None] * x)
+    draws["y"][0] += 1
+    assert draws["y"].sum() == 61 * 4 and y.sum() == 4
+
+
+def test_what_no_requested_site_needs_is_not_computed(monkeypatch):
+    model, guide, args = workloads.spatial_counts(spots=20, genes=30, types=3)
+    seen, apply = [], Batched._apply
+    monkeypatch.setattr(Batched, "_apply", lambda s, op, *a: (seen.append(op), apply(s, op, *a)))
+    Predictive(model, guide=guide, num_samples=50, return_sites=["abundance"])(*args)
+    assert seen and max(value.size for op in seen for value in op.results) == 20 * 3
+
+
+def test_later_calls_see_new_parameters_and_data():
+    guide, (x, y) = AutoNormal(regression), regression_data()
+    predictive = Predictive(regression, guide=guide, num_samples=200)
+    predictive(x, y)
+    store()["AutoNormal.locs.weight"].data += 50
+    draws = predictive(100 * x, None)
+    assert draws["weight"].mean().item() == pytest.approx(50, abs=0.1)
+    expected = (100 * x * draws["weight"]).sum(-1)
+    torch.testing.assert_close(draws["y"], expected, atol=6, rtol=0)
+
+
+def test_a_seed_gives_the_same_draws_in_any_mode_and_from_a_copy():
+    predictive, results = Predictive(chain, num_samples=300), []
+    twins = copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p))
+    for make, mode in zip(
+        (lambda p: p, lambda p: p, *twins),
+        [torch.enable_grad, torch.no_grad, torch.inference_mode, torch.enable_grad],
+    ):
+        pyro.set_rng_seed(0)
+        with mode():
+            results.append(make(predictive)(torch.arange(4.0))["y"])
+    assert all(result.equal(results[0]) and not result.requires_grad for result in results)
+
+
+def test_a_branch_on_a_draw_keeps_its_probability():
+    def model():
+        chance = pyro.sample("chance", dist.Uniform(0.0, 1.1))
+        pyro.sample("z", dist.Bernoulli(chance if chance < 1 else 0.0))
+
+    with pytest.warns(PyroAmpWarning, match="differs from draw to draw"):
+        draws = Predictive(model, num_samples=1000)()
+    is_rare = draws["chance"] >= 1
+    assert is_rare.float().mean().item() == pytest.approx(1 / 11, abs=0.03)
+    assert not draws["z"][is_rare].any()
+
+
+def test_what_python_reads_but_never_changes_is_batched(batches):
+    def model():
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
+        assert scale > 0
+        pyro.sample("kind", dist.OneHotCategorical(torch.ones(3)))
+        pyro.sample("z", dist.MultivariateNormal(torch.zeros(2), scale * torch.eye(2)))
+
+    draws = Predictive(model, num_samples=500)()
+    assert sum(batches) == 500
+    assert (draws["z"] / draws["scale"].sqrt()[:, None]).std().item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+def test_a_branch_on_the_data_is_taken_anew_in_each_call():
+    def model(x):
+        pyro.sample("z", dist.Normal(100.0 if x.sum() > 0 else -100.0, 1.0))
+
+    predictive = Predictive(model, num_samples=50)
+    for sign in (1, -1, 1, -1):
+        assert (predictive(sign * torch.ones(2))["z"].sign() == sign).all()
+
+
+def test_state_that_a_draw_changes_is_changed_in_each():
+    norm = nn.BatchNorm1d(2)
+
+    def model():
+        pyro.deterministic(
+            "scaled", norm(pyro.sample("z", dist.Normal(0.0, 1.0).expand([5, 2]).to_event(2)))
+        )
+
+    Predictive(model, num_samples=100, compile="strict")()
+    assert 100 <= norm.num_batches_tracked <= 102
+
+
+def test_numpy_noise_runs_the_ordinary_way():
+    def model():
+        pyro.sample("z", dist.Normal(float(np.random.randn()), 0.001))
+
+    with pytest.warns(PyroAmpWarning, match="uncompiled"):
+        assert 0.8 < Predictive(model, num_samples=200)()["z"].std() < 1.2
+    with pytest.raises(CompileError):
+        Predictive(model, num_samples=200, compile="strict")()
+
+
+def test_an_outer_handler_is_obeyed():
+    with (
+        pytest.warns(PyroAmpWarning, match="handler"),
+        poutine.condition(data={"slope": torch.tensor(3.0)}),
+    ):
+        assert (Predictive(chain, num_samples=50)(torch.ones(2))["mean"] == 3).all()
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_an_argument_that_is_invalid_in_a_few_draws_raises(compile):
+    def model():
+        pyro.sample("y", dist.Normal(0.0, pyro.sample("scale", dist.Normal(2.5, 1.0))))
+
+    message = "test_predictive.py.*outside its support" if compile else "Expected parameter scale"
+    with pytest.raises(ValueError, match=message):
+        Predictive(model, num_samples=2000, compile=compile)()
+
+
+def test_the_models_rows_are_the_guides():
+    def model():
+        with pyro.plate("rows", 50, subsample_size=5) as rows:
+            pyro.deterministic("error", pyro.sample("z", dist.Normal(0.0, 1.0)) - rows)
+
+    def guide():
+        with pyro.plate("rows", 50, subsample_size=5) as rows:
+            pyro.sample("z", dist.Delta(rows.float()))
+
+    draws = Predictive(model, guide=guide, num_samples=100, compile="strict")()
+    assert not draws["error"].any() and len(draws["z"].unique()) == 50
+
+
+@pytest.mark.parametrize("options", [{"num_samples": 0}, {"num_samples": 9, "compile": "yes"}, {}])
+def test_wrong_options(options):
+    with pytest.raises(ValueError, match="num_samples|'strict'"):
+        Predictive(chain, **options)
+
+
+@pytest.mark.filterwarnings("ignore:::arviz", "ignore::FutureWarning")
+@pytest.mark.slow
+def test_arviz_reads_the_draws():
+    arviz = pytest.importorskip("arviz")
+    model, guide, args = workloads.eight_schools()
+    dataset = Predictive(model, guide=guide, num_samples=400).to_arviz(*args)
+    assert dataset["offset"].dims == ("chain", "draw", "schools") and "effect" not in dataset
+    assert arviz.summary(dataset, kind="stats").loc["offset[7]", "sd"] == pytest.approx(
+        0.1, rel=0.2
+    )
