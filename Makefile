@@ -8,7 +8,7 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example test test-all test-old-pyro test-newest-torch lint docs bench bench-cell2location cell2location
+.PHONY: example test test-all test-old-pyro test-newest-torch test-cell2location lint docs bench bench-cell2location cell2location
 
 example: $(READY)
 	$(RUN) examples/mnist_vae.py $(ARGS)
@@ -30,6 +30,9 @@ test-newest-torch:
 	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
+test-cell2location: .venv-cell2location/installed
+	.venv-cell2location/bin/python -m pytest tests/scvi_tools $(ARGS)
+
 lint: $(READY)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
@@ -44,13 +47,14 @@ bench: $(READY) $(VENV)/numpyro-installed
 
 bench-cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m benchmarks cell2location cell2location-convergence $(ARGS)
+	.venv-cell2location/bin/python -m benchmarks.pipeline
 
 cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m examples.cell2location_recipe $(ARGS)
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python $(INSTALL) --editable ".[docs,examples,lightning,test]" pyro-ppl==1.9.2
+	$(VENV)/bin/python $(INSTALL) --editable ".[arviz,docs,examples,lightning,test]" pyro-ppl==1.9.2
 	touch $@
 
 $(VENV)/pyro-%/installed: $(VENV)/installed
@@ -64,5 +68,5 @@ $(VENV)/numpyro-installed: $(VENV)/installed
 # cell2location needs older libraries than constraints.txt has.
 .venv-cell2location/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[cell2location]" torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet --editable ".[cell2location,test]" torch==2.13.0
 	touch $@

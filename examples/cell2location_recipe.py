@@ -12,17 +12,18 @@ import numpy as np
 import pyro
 import torch
 import torch.distributed as td
-from scvi.train import PyroTrainingPlan
+from scipy.sparse import issparse
 
 from benchmarks.cell2location_workload import build_model
 from pyro_amp import SVI, AmpTraceELBO
 from pyro_amp.distributed import DistributedSVI, shard
 from pyro_amp.optim import Adam
+from pyro_amp.scvi import accelerate
 
 
 def fresh_model(options):
     pyro.set_rng_seed(0)
-    return build_model(spots=options.spots, genes=options.genes, types=options.types)
+    return build_model(spots=options.spots, genes=options.genes, types=options.types, sparse=True)
 
 
 def train_stock(mod, epochs):
@@ -30,17 +31,13 @@ def train_stock(mod, epochs):
 
 
 def train_compiled(mod, epochs):
-    plan = PyroTrainingPlan(
-        mod.module,
-        loss_fn=AmpTraceELBO(compile=True),
-        optim=Adam({"lr": 0.002}),
-    )
-    mod.train(max_epochs=epochs, training_plan=plan)
-    assert plan.loss_fn.compile_status.compiled
+    accelerate(mod)
+    mod.train(max_epochs=epochs, lr=0.002)
 
 
 def counts_and_batch(mod):
-    counts = torch.as_tensor(mod.adata.X)
+    counts = mod.adata.X
+    counts = torch.as_tensor(counts.toarray() if issparse(counts) else counts).float()
     batch = torch.tensor(mod.adata.obs["_scvi_batch"].to_numpy()).long()[:, None]
     return counts, batch
 

@@ -1,0 +1,88 @@
+"""scvi-tools' `sample_posterior`, from batched draws that are summarised as they come."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyro_amp._internal.warnings import some_of, warn
+from pyro_amp.posterior.draw import Draw, values_of
+from pyro_amp.posterior.sampler import Sampler
+from pyro_amp.posterior.summary import statistics
+from pyro_amp.scvi import _upstream as upstream
+
+_KEYS = [f"post_sample_{name}" for name in ("means", "stds", "q05", "q95")]
+_KNOWN = {
+    *("adata", "input_dl", "indices", "accelerator", "device", "batch_size", "summary_frequency"),
+    *("summary_fun", "return_samples", "num_samples", "return_sites", "return_observed"),
+    "show_progress",
+}
+
+
+def sample_in_batches(model: Any, /, **options: Any) -> dict[str, dict[str, np.ndarray]]:
+    stock = getattr(type(model), upstream.SAMPLE_IN_BATCHES)
+    if unknown := sorted(options.keys() - _KNOWN):
+        warn(f"Sampling takes scvi-tools' own path, which is slower: it has {some_of(unknown)}.")
+        return stock(model, **options)
+    if options.get("summary_fun") is None and not options.get("return_samples"):
+        return _summaries(model, **options)
+    twin = copy.copy(model)  # Every draw is wanted, so scvi-tools' own loop gathers ours.
+    setattr(twin, upstream.SAMPLE_ONE_BATCH, partial(_draws, model.module, Sampler()))
+    return stock(twin, **options)
+
+
+def _draws(
+    module: Any,
+    sampler: Sampler,
+    args: Any,
+    kwargs: dict,
+    *,
+    num_samples: int,
+    return_sites: list,
+    **_: Any,
+) -> dict[str, np.ndarray]:
+    draw, names = (
+        Draw(module.model, module.guide, tuple(args), kwargs),
+        list(map(str, return_sites)),
+    )
+    blocks = list(sampler.blocks(draw, names, num_samples, {}))
+    return {name: torch.cat([block[name].cpu() for block in blocks]).numpy() for name in names}
+
+
+def _summaries(
+    model: Any,
+    *,
+    num_samples: int,
+    return_sites: list | None,
+    return_observed: bool,
+    **options: Any,
+) -> dict[str, dict[str, np.ndarray]]:
+    model.to_device(device := upstream.device(options["accelerator"], options["device"]))
+    loader = options["input_dl"]
+    if loader is None:
+        loader = upstream.loader(model, options["adata"], options["indices"], options["batch_size"])
+    module, sampler = model.module, Sampler()
+    dims: dict[str, int | None] = {}
+    parts: dict[str, list[list[np.ndarray]]] = {}
+    for batch in loader:
+        args, kwargs = upstream.arguments(module, {k: v.to(device) for k, v in batch.items()})
+        if not parts:
+            with torch.no_grad():
+                dims = upstream.sites(model, args, kwargs, return_observed)
+        names = [name for name in dims if return_sites is None or name in return_sites]
+        if not (names := [name for name in names if not parts or dims[name] is not None]):
+            break
+        draw = Draw(module.model, module.guide, args, kwargs)
+        examples = {k: v for k, v in values_of(draw.trace({})).items() if k in names}
+        found = statistics(sampler, draw, examples, num_samples, (0.05, 0.95))
+        for name, (mean, sd, quantiles) in found.items():
+            sd = sd * (1 - 1 / num_samples) ** 0.5 if num_samples > 1 else 0 * mean  # As `np.std`.
+            parts.setdefault(name, []).append([t.cpu().numpy() for t in (mean, sd, *quantiles)])
+    results: dict[str, dict[str, np.ndarray]] = {key: {} for key in _KEYS}
+    for name, batches in parts.items():
+        for key, arrays in zip(_KEYS, zip(*batches)):
+            is_global = dims[name] is None
+            results[key][name] = arrays[0][()] if is_global else np.concatenate(arrays, dims[name])
+    return results

@@ -1,0 +1,140 @@
+"""scvi-tools' training with our step, and without Lightning's loop where nothing needs it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import pandas
+import torch
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
+from scvi.dataloaders import DataSplitter, DeviceBackedDataSplitter
+from scvi.model.base import PyroJitGuideWarmup
+from scvi.train import PyroTrainingPlan
+from scvi.utils import track
+from torch.utils.data import SequentialSampler
+
+from pyro_amp._internal.warnings import warn
+from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
+from pyro_amp.optim import Adam
+from pyro_amp.scvi import _upstream as upstream
+from pyro_amp.train.svi import SVI
+
+_ELBOS: dict[type, Callable] = {
+    Trace_ELBO: AmpTraceELBO,
+    TraceMeanField_ELBO: AmpTraceMeanFieldELBO,
+    TraceEnum_ELBO: AmpTraceEnumELBO,
+}
+_ELBO_OPTIONS = (
+    "num_particles max_plate_nesting vectorize_particles strict_enumeration_warning retain_graph"
+)
+# The runner's arguments that our loop honours. Any other, if set, needs Lightning's.
+_OUR_LOOP = {"max_epochs", "accelerator", "devices", "enable_progress_bar", "log_every_n_steps"}
+# Larger data stay as they are, perhaps sparse or on disk, and are loaded batch by batch.
+MOST_RESIDENT_BYTES = 2**30
+
+
+def make_plan(stock: Callable, module: Any, **options: Any) -> Any:
+    """An optimizer that the user passed stays, since they may count on its state."""
+    plan = stock(module, **options)
+    if type(plan) is PyroTrainingPlan and options.get("optim") is None:
+        plan.optim = plan.svi.optim = Adam(plan.optim.pt_optim_args)
+    return plan
+
+
+def make_runner(stock: Callable, model: Any, **options: Any) -> Any:
+    plan, splitter = options["training_plan"], options["data_splitter"]
+    has_callbacks = any(type(c) is not PyroJitGuideWarmup for c in options.get("callbacks", ()))
+    others = options.keys() - _OUR_LOOP - {"training_plan", "data_splitter", "callbacks"}
+    runner = stock(model, **options)
+    if cause := _obstacle(plan, runner.trainer):
+        warn(f"Training takes scvi-tools' own path, which is slower: {cause}.")
+        return runner
+    if (ours := _ELBOS.get(type(plan.loss_fn))) is not None:
+        settings = {name: getattr(plan.loss_fn, name) for name in _ELBO_OPTIONS.split()}
+        plan.loss_fn = ours(**settings, dtype=torch.float32, compile=True)
+    plan.svi = SVI(plan.svi.model, plan.svi.guide, plan.svi.optim, plan.loss_fn)
+    is_plain = type(plan) is PyroTrainingPlan and _has_plain_loader(splitter)
+    is_unset = all(options[name] is None or options[name] is False for name in others)
+    if is_plain and is_unset and not has_callbacks and runner.trainer.logger is not None:
+        runner.trainer.fit = partial(_fit, runner.trainer)
+    return runner
+
+
+def _obstacle(plan: Any, trainer: Any) -> str | None:
+    loss = getattr(plan, "loss_fn", None)
+    if type(plan).training_step is not PyroTrainingPlan.training_step:
+        return f"{type(plan).__name__} has a training step of its own"
+    if type(loss) not in _ELBOS and not hasattr(loss, "compile_status"):
+        return f"the loss is a {type(loss).__name__}. Use Trace_ELBO, or one of pyro_amp's"
+    if trainer.world_size > 1 or trainer.precision != "32-true":
+        return "`strategy` or `precision` is set. Leave them out, or see DistributedSVI"
+    return None
+
+
+def _has_plain_loader(splitter: Any) -> bool:
+    is_known = type(splitter) in (DataSplitter, DeviceBackedDataSplitter)
+    is_dense = is_known and not splitter.load_sparse_tensor
+    return is_dense and splitter.data_loader_kwargs.keys() <= {"batch_size"}
+
+
+class _Epochs:
+    """The batches of a loader as the model's arguments, cut from data that stay on the device."""
+
+    def __init__(self, loader: Any, module: Any, device: torch.device) -> None:
+        self._loader, self._module, self._device = loader, module, device
+        self._data: Any = None
+        self._only_batch = None
+        dataset = loader.dataset
+        is_whole = len(loader) == 1 and isinstance(loader.sampler.sampler, SequentialSampler)
+        row_bytes = sum(value.nbytes for value in dataset[[0]].values())
+        if is_whole or row_bytes * len(dataset) <= MOST_RESIDENT_BYTES:
+            self._data = self._on_device(dataset[list(range(len(dataset)))])
+        if is_whole:
+            self._only_batch = upstream.arguments(module, self._data)
+
+    def _on_device(self, batch: dict) -> dict:
+        return {key: torch.as_tensor(value, device=self._device) for key, value in batch.items()}
+
+    def __iter__(self) -> Iterator[tuple[tuple, dict]]:
+        # A DataLoader draws a seed for its workers here. So must we, to follow scvi-tools' run.
+        torch.empty((), dtype=torch.int64, device="cpu").random_()
+        return self._batches() if self._only_batch is None else iter([self._only_batch])
+
+    def _batches(self) -> Iterator[tuple[tuple, dict]]:
+        for rows in self._loader.sampler:
+            if self._data is None:
+                batch = self._on_device(self._loader.dataset[rows])
+            else:
+                index = torch.as_tensor(rows, device=self._device)
+                batch = {key: value.index_select(0, index) for key, value in self._data.items()}
+            yield upstream.arguments(self._module, batch)
+
+
+def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None:
+    """Stands in for `Trainer.fit`, and takes the same steps on the same batches and noise."""
+    device, history, steps = trainer.strategy.root_device, [], 0
+    plan.to(device)
+    splitter.setup("fit")
+    epochs = _Epochs(splitter.train_dataloader(), plan.module, device)
+    batches = iter(epochs)
+    args, kwargs = next(iter(epochs))
+    plan.module.guide(*args, **kwargs)  # As `PyroJitGuideWarmup` does.
+    is_quiet = trainer.progress_bar_callback is None
+    bar = track(None, "Training", is_quiet, "tqdm", total=trainer.max_epochs)
+    try:
+        for epoch in range(trainer.max_epochs):
+            losses = []
+            for args, kwargs in epochs if epoch else batches:
+                if plan.use_kl_weight:
+                    kwargs = {**kwargs, "kl_weight": upstream.kl_weight(plan, epoch, steps)}
+                losses.append(plan.svi.step(*args, **kwargs))
+                steps += 1
+            history.append(sum(losses) / len(losses))
+            if not is_quiet:
+                bar.set_postfix_str(f"elbo_train={history[-1]:.4g}", refresh=False)
+                bar.update()
+    finally:
+        if not is_quiet:
+            bar.close()
+        table = pandas.DataFrame({"elbo_train": history}).rename_axis("epoch")
+        trainer.logger.history["elbo_train"] = table
