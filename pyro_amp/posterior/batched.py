@@ -36,6 +36,10 @@ def _new_values(operations: list[Operation]) -> list[Value]:
     return [value for op in operations for value in op.results if value.memory == value.index]
 
 
+def _hold(checks: list[Any], results: dict[Value, Tensor]) -> bool:
+    return all(results[check.value].eq(check.expected).all() for check in checks)
+
+
 class Batched:
     """Gives `wanted` for a block of draws, and those of `tests` that look only at what they need.
 
@@ -65,26 +69,33 @@ class Batched:
         self.block_size = block_size(sum(sizes))
 
     def is_possible(self, inputs: list[Tensor], feeds: Mapping[int, Tensor]) -> bool:
-        """Not if a draw writes to shared state, depends on strides, or has what vmap lacks."""
-        strided = [op.args[0] for op in self._operations if "as_strided" in str(op.func)]
-        if self._graph.written_inputs or any(value.memory in self._varying for value in strided):
+        """Not if a draw restores random state, depends on strides, or has what vmap lacks."""
+        graph, varying = self._graph, self._varying
+        if any(op.is_random and op.func.namespace != "aten" for op in graph.operations):
+            return False
+        if any(
+            "as_strided" in str(op.func) and op.args[0].memory in varying for op in self._operations
+        ):
             return False
         try:
-            self._vmapped(inputs, {position: feed[:1] for position, feed in feeds.items()}, 1)
+            results = self._vmapped(inputs, {i: feed[:1] for i, feed in feeds.items()}, 1)
         except (RuntimeError, IndexError):
             return False
-        return True
+        # The graph may have been recorded for data that sent Python another way.
+        return _hold(
+            [check for check in graph.checks if check.value.memory not in varying], results
+        )
 
     def run(self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int) -> dict | None:
         """Each feed and result has `count` rows. None if in a draw Python would go another way."""
-        checks: list[Any] = self._graph.checks
+        checks = self._graph.checks
         try:
             results = self._vmapped(inputs, feeds, count)
         except (RuntimeError, IndexError):
             if any(check.value.memory in self._varying for check in checks):
                 return None  # That other way may be there to avoid this error.
             raise
-        return results if all(results[c.value].eq(c.expected).all() for c in checks) else None
+        return results if _hold(checks, results) else None
 
     def _vmapped(self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int) -> dict:
         def one_draw(token: Tensor, rows: dict[int, Tensor]) -> list[Tensor]:

@@ -18,7 +18,7 @@ FEWEST_DRAWS = 40
 Block = dict[str, Tensor]
 _BRANCHES = (
     "Python code depends on a value that differs from draw to draw",
-    "Use torch.where in place of `if`, and index with `z[None]` where `z` is a single number.",
+    "Use torch.where in place of `if`.",
 )
 
 
@@ -68,7 +68,8 @@ class Sampler:
         feeds = {i: given[k] for i, x in enumerate(inputs) for k in first if x is first[k]}
         wanted = _pick(values, names)
         batched = Batched(program.graph, [*wanted.values()], [test for _, test in tests], feeds)
-        if not batched.is_possible(inputs, feeds):
+        if not (program.can_repeat and batched.is_possible(inputs, feeds)):
+            self._jit.expect(count)
             yield from _one_by_one(partial(self._replay, draw), names, range(count), given)
             return
         for start in range(0, count, batched.block_size):
@@ -91,7 +92,7 @@ class Sampler:
             self._jit.report(Refusal(cause, "Wrap the model or guide in it instead."))
             return None
         self._replay(draw, given)
-        return self._jit.find(draw, given)
+        return self._jit.find(draw, given) if self._jit.status.compiled else None
 
     @torch.inference_mode(False)
     def _replay(self, draw: Draw, given: Block) -> Block:

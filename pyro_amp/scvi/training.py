@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas
 import torch
+from lightning.pytorch import Callback
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
 from scvi.dataloaders import DataSplitter, DeviceBackedDataSplitter
 from scvi.model.base import PyroJitGuideWarmup
@@ -57,14 +58,23 @@ def make_runner(stock: Callable, model: Any, **options: Any) -> Any:
     is_unset = all(options[name] is None or options[name] is False for name in others)
     if is_plain and is_unset and not has_callbacks and runner.trainer.logger is not None:
         runner.trainer.fit = partial(_fit, runner.trainer)
+    else:
+        runner.trainer.callbacks.append(_Announce())
     return runner
+
+
+class _Announce(Callback):
+    """Tells the compiler how long the run is, so that it uses the right back end from the start."""
+
+    def on_train_start(self, trainer: Any, plan: Any) -> None:
+        plan.loss_fn.objective.expect(trainer.estimated_stepping_batches - trainer.global_step)
 
 
 def _obstacle(plan: Any, trainer: Any) -> str | None:
     loss = getattr(plan, "loss_fn", None)
     if type(plan).training_step is not PyroTrainingPlan.training_step:
         return f"{type(plan).__name__} has a training step of its own"
-    if type(loss) not in _ELBOS and not hasattr(loss, "compile_status"):
+    if type(loss) not in _ELBOS and not hasattr(loss, "objective"):
         return f"the loss is a {type(loss).__name__}. Use Trace_ELBO, or one of pyro_amp's"
     if trainer.world_size > 1 or trainer.precision != "32-true":
         return "`strategy` or `precision` is set. Leave them out, or see DistributedSVI"
@@ -115,7 +125,9 @@ def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None
     device, history, steps = trainer.strategy.root_device, [], 0
     plan.to(device)
     splitter.setup("fit")
-    epochs = _Epochs(splitter.train_dataloader(), plan.module, device)
+    loader = splitter.train_dataloader()
+    plan.loss_fn.objective.expect(trainer.max_epochs * len(loader))
+    epochs = _Epochs(loader, plan.module, device)
     batches = iter(epochs)
     args, kwargs = next(iter(epochs))
     plan.module.guide(*args, **kwargs)  # As `PyroJitGuideWarmup` does.

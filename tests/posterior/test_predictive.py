@@ -209,7 +209,6 @@ def test_what_python_reads_but_never_changes_is_batched(batches):
     assert (draws["z"] / draws["scale"].sqrt()[:, None]).std().item() == pytest.approx(1, abs=0.1)
 
 
-@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
 def test_a_branch_on_the_data_is_taken_anew_in_each_call():
     def model(x):
         pyro.sample("z", dist.Normal(100.0 if x.sum() > 0 else -100.0, 1.0))
@@ -229,6 +228,31 @@ def test_state_that_a_draw_changes_is_changed_in_each():
 
     Predictive(model, num_samples=100, compile="strict")()
     assert 100 <= norm.num_batches_tracked <= 102
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+def test_python_state_goes_from_draw_to_draw():
+    class Walk:
+        calls, place = 0, torch.zeros(())
+
+        def __call__(self):
+            self.calls += 1
+            self.place = self.place + 1
+            pyro.deterministic("calls", torch.ones(()) * self.calls)
+            pyro.deterministic("place", self.place)
+
+    draws = Predictive(Walk(), num_samples=60)()
+    assert all((site.diff() == 1).all() for site in draws.values())
+
+
+def test_noise_that_a_draw_uses_twice():
+    def model():
+        with torch.random.fork_rng():
+            pyro.sample("first", dist.Normal(0.0, 1.0))
+        pyro.sample("again", dist.Normal(0.0, 1.0))
+
+    draws = Predictive(model, num_samples=60)()
+    assert draws["first"].equal(draws["again"]) and len(draws["first"].unique()) == 60
 
 
 def test_numpy_noise_runs_the_ordinary_way():

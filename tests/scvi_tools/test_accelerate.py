@@ -100,8 +100,7 @@ def test_callbacks_run_around_the_compiled_step():
 )
 def test_amortized_lda_with_a_kl_warm_up(warm_up):
     options = {"batch_size": 15, "train_size": 1}
-    with pytest.warns(PyroAmpWarning, match="uncompiled.*_amortizedlda.py"):  # It calls `.item()`.
-        model = assert_trains_as_stock(lda, lambda: {**options, "plan_kwargs": dict(warm_up)})
+    model = assert_trains_as_stock(lda, lambda: {**options, "plan_kwargs": dict(warm_up)})
     assert model.get_latent_representation(n_samples=10).shape == (30, 3)
 
 

@@ -110,7 +110,7 @@ def test_bad_chunks_move_nothing(parts, plate, message):
 
 def test_an_autoguide_that_draws_its_own_rows_is_caught():
     svi = SVI(counts_model, AutoNormal(counts_model), SGD({}), AmpTraceELBO())
-    with pytest.raises(ValueError, match="create_plates"):
+    with pytest.raises(ValueError, match="create_plates"), pytest.warns(match="has other rows"):
         svi.step_chunked(chunks_of(range(3), range(3, 6), range(6, 9)), plate="cells")
 
 
