@@ -46,7 +46,7 @@ bench: $(READY) $(VENV)/numpyro-installed
 	$(RUN) -m benchmarks $(ARGS)
 
 bench-cell2location: .venv-cell2location/installed
-	.venv-cell2location/bin/python -m benchmarks cell2location cell2location-convergence $(ARGS)
+	.venv-cell2location/bin/python -m benchmarks cell2location cell2location-waiting cell2location-convergence $(ARGS)
 	.venv-cell2location/bin/python -m benchmarks.pipeline
 
 cell2location: .venv-cell2location/installed

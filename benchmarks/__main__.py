@@ -15,10 +15,14 @@ from benchmarks import (
     posterior,
     precision,
     sharded,
+    waiting,
 )
 from benchmarks.measure import describe_machine
 
 SECTIONS = {
+    "waiting": waiting.speed,
+    "cell2location-waiting": waiting.cell2location,
+    "plot": waiting.plot,
     "precision": precision.speed,
     "memory": precision.memory,
     "compiled": compiled.speed,

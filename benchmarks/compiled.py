@@ -2,12 +2,6 @@
 
 import functools
 import importlib.util
-import math
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 
 import pyro
 import pyro.distributions as dist
@@ -21,7 +15,7 @@ WITH_NUMPYRO = ("eight_schools", "hierarchical", "spatial_counts")
 SHORT_STEPS = ("eight_schools", "hierarchical", "vae")
 
 
-def _workload(name: str) -> contenders.Builder:
+def workload_named(name: str) -> contenders.Builder:
     if name == "cell2location":
         return importlib.import_module("benchmarks.cell2location_workload").workload
     return functools.partial(_many_sites, int(name)) if name.isdigit() else getattr(workloads, name)
@@ -39,25 +33,10 @@ def _many_sites(tensors: int) -> workloads.Workload:
     return model, AutoNormal(model), (torch.randn(8),)
 
 
-def _first_step_in_a_new_process(name: str, cache: str) -> float:
-    command = [
-        sys.executable,
-        "-W",
-        "ignore",
-        "-m",
-        "benchmarks.compiled",
-        name,
-        str(torch.get_default_device()),
-    ]
-    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    return float(result.stdout.split()[-1])
-
-
 def _compare(names: list[str]) -> None:
-    rows, starts = [], []
+    rows = []
     for name in names:
-        workload = _workload(name)
+        workload = workload_named(name)
         for count in THREAD_COUNTS:
             with threads(count):
                 field = {
@@ -78,7 +57,6 @@ def _compare(names: list[str]) -> None:
                 times = race(field, rounds=21 if name in SHORT_STEPS else 9)
                 if count == 1:
                     memory = f"{peak_bytes(field['ours']) / peak_bytes(field['stock']):.2f}"
-                    saving = times["stock"] - times["ours"]
             ratios = [
                 f"{times['stock'] / times[k]:.1f}x" if k in times else ""
                 for k in ("ours", "stock SVI", "jit", "numpyro")
@@ -92,13 +70,6 @@ def _compare(names: list[str]) -> None:
                     memory if count == 1 else "",
                 ]
             )
-        with tempfile.TemporaryDirectory() as cache:
-            cold, *later = (_first_step_in_a_new_process(name, cache) for _ in range(4))
-        warm = statistics.median(later)
-        even = [f"{math.ceil(t / saving):,}" if saving > 0 else "never" for t in (cold, warm)]
-        starts.append(
-            [f"`{name}`", duration(cold), duration(warm), f"{warm / cold:.2f}", " / ".join(even)]
-        )
     header = [
         "workload",
         "threads",
@@ -110,8 +81,6 @@ def _compare(names: list[str]) -> None:
         "memory / stock",
     ]
     table("The compiled step", header, rows)
-    header = ["workload", "empty cache", "later process", "ratio", "steps to break even"]
-    table("Time to the first compiled step, one thread", header, starts)
 
 
 def speed() -> None:
@@ -126,19 +95,10 @@ def cell2location() -> None:
 
 
 def scaling() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        _first_step_in_a_new_process("2", cache)  # Builds the headers, which all graphs share.
-        small, large = (_first_step_in_a_new_process(n, cache) for n in ("20", "200"))
     with threads(1):
         sizes = {n: functools.partial(workloads.spatial_counts, spots=n) for n in (1000, 10_000)}
         few, many = race({n: contenders.compiled(w) for n, w in sizes.items()}, rounds=5).values()
     rows = [
-        [
-            "compile time, 20 and 200 parameter tensors",
-            duration(small),
-            duration(large),
-            f"{large / small:.1f}",
-        ],
         [
             "`spatial_counts` step, 1,000 and 10,000 spots",
             duration(few),
@@ -147,11 +107,3 @@ def scaling() -> None:
         ],
     ]
     table("At ten times the size", ["measure", "small", "large", "ratio"], rows)
-
-
-if __name__ == "__main__":
-    chosen = _workload(sys.argv[1])
-    torch.set_num_threads(1)
-    if sys.argv[2] != "cpu":
-        torch.set_default_device(sys.argv[2])
-    print(contenders.compiled(chosen).first_step_seconds)

@@ -46,4 +46,7 @@ def ours(workload: Builder, runner: type = pyro.infer.SVI, **options) -> Contend
 
 
 def compiled(workload: Builder, runner: type = pyro_amp.SVI, **options) -> Contender:
-    return ours(workload, runner, compile="strict", **options)
+    """On the back end that a long run gets."""
+    elbo = pyro_amp.AmpTraceELBO(compile="strict", **options)
+    elbo.objective.expect(10**6)
+    return _contender(workload, runner, pyro_amp.optim, elbo)

@@ -34,7 +34,7 @@ class Contender:
             self.step = build()
         with self.active():
             self.first_step_seconds = _seconds(self.step, 1)
-            for _ in range(2):
+            for _ in range(3):
                 self.step()
 
     @contextlib.contextmanager

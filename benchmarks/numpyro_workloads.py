@@ -1,4 +1,8 @@
-"""The first three workloads in NumPyro, stepped by its jitted `update`."""
+"""The first three workloads in NumPyro."""
+
+import statistics
+import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -44,12 +48,30 @@ def spatial_counts(counts, signatures):
             numpyro.sample("counts", dist.GammaPoisson(noise**-2, noise**-2 / mean), obs=counts)
 
 
+def _start(name: str, rate: float) -> tuple:
+    model = globals()[name]
+    args = [jnp.asarray(tensor.cpu().numpy()) for tensor in getattr(workloads, name)()[2]]
+    guide = AutoNormal(model, init_loc_fn=init_to_feasible)
+    return SVI(model, guide, numpyro.optim.Adam(rate), Trace_ELBO()), args
+
+
+def run(name: str, steps: int, rate: float) -> dict:
+    """The whole of `SVI.run` without a bar, which is one scan; and a step of a compiled scan."""
+    svi, args = _start(name, rate)
+    start = time.perf_counter()
+    result = svi.run(jax.random.PRNGKey(0), steps, *args, progress_bar=False)
+    losses = result.losses.tolist()
+    total = time.perf_counter() - start
+    scan = jax.jit(lambda s: jax.lax.scan(lambda s, _: svi.update(s, *args), s, length=steps)[1])
+    times = timeit.repeat(lambda: scan(result.state).block_until_ready(), number=1, repeat=4)
+    running = statistics.median(times[1:])
+    gaps = [total - running, running]
+    return {"total": total, "step": running / steps, "gaps": gaps, "losses": losses}
+
+
 def contender(name: str) -> Contender:
     def build():
-        model = globals()[name]
-        args = [jnp.asarray(tensor.cpu().numpy()) for tensor in getattr(workloads, name)()[2]]
-        guide = AutoNormal(model, init_loc_fn=init_to_feasible)
-        svi = SVI(model, guide, numpyro.optim.Adam(1e-3), Trace_ELBO())
+        svi, args = _start(name, 1e-3)
         state, update = svi.init(jax.random.PRNGKey(0), *args), jax.jit(svi.update)
 
         def step():

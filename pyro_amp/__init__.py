@@ -13,7 +13,7 @@ from pyro_amp.posterior.summary import summarize
 from pyro_amp.precision.keep import keep_float32
 from pyro_amp.train.svi import SVI
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SVI",
     "AmpOptim",

@@ -11,6 +11,7 @@ from pyro.poutine import Trace
 from pyro.util import warn_if_nan
 from torch import Tensor
 
+from pyro_amp._internal.moved import register_old_modules
 from pyro_amp.jit import CompileStatus, Refusal
 from pyro_amp.objectives import estimators
 from pyro_amp.objectives.objective import Objective, Update
@@ -135,6 +136,11 @@ class AmpELBO(ELBO):
             raise ValueError(f"Expected what an ELBO's state_dict() returned, got {state!r}.")
         self.objective.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if vars(self).pop("_compiled", None):  # As release 0.1.0 pickled it.
+            self.objective = Objective(vars(self).pop("_ordinary").loss_scale)
+
 
 class AmpTraceELBO(AmpELBO, Trace_ELBO):
     """`Trace_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
@@ -155,3 +161,8 @@ class AmpTraceEnumELBO(AmpELBO, TraceEnum_ELBO):
 
     def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
         return estimators.enumerated_terms(model_trace, guide_trace)
+
+
+register_old_modules(
+    {k.__name__: k for k in (AmpTraceELBO, AmpTraceMeanFieldELBO, AmpTraceEnumELBO)}
+)

@@ -14,7 +14,7 @@ from torch import nn
 from benchmarks import workloads
 from pyro_amp import AmpTraceELBO, materialize
 from pyro_amp.optim import SGD
-from tests.helpers import LOW, assert_matches_stock, no_guide, relative_error, store
+from tests.helpers import LOW, ROOT, assert_matches_stock, no_guide, relative_error, store
 from tests.zoo import ZOO, Case
 
 
@@ -143,3 +143,12 @@ def test_state_dict_and_copies():
         assert twin.state_dict() == {"scale": 0.25, "clean_steps": 7}
     with pytest.raises(ValueError, match="state_dict"):
         elbo.load_state_dict({"scale": 0.0, "clean_steps": 0})
+
+
+def test_a_pickle_of_release_0_1_0_opens():
+    elbo = pickle.loads((ROOT / "tests" / "data" / "elbo_0.1.0.pickle").read_bytes())
+    assert elbo.state_dict() == {"scale": 0.25, "clean_steps": 7} and elbo.num_particles == 2
+    case = ZOO["eight_schools"]()
+    stock = pyro.infer.TraceMeanField_ELBO(2)
+    assert_matches_stock(elbo, case.model, case.guide, *case.args, stock=stock)
+    assert elbo.compile_status.compiled
