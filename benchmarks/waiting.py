@@ -161,7 +161,7 @@ def _small_models() -> None:
 
 
 def heavy_models(names=HEAVY) -> None:
-    """With `BASELINE` set to a folder that holds another `pyro_amp`, compares steps with that too."""
+    """With `BASELINE` set to the folder of another `pyro_amp`, compares steps with that too."""
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as cache:

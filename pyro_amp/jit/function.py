@@ -156,7 +156,8 @@ class Jit:
     def _run(
         self, program: Program, args: tuple, inputs: list[Tensor], then: Then | None, check: bool
     ) -> Any:
-        effect = None if then is None else then.effect(program.template)
+        # `.data = ...` is redone after the run, and would undo the effect.
+        effect = None if then is None or program.data_writes else then.effect(program.template)
         use = "" if effect is None else "+effect"
         backend, is_final = self.tiers.choose(program.graph, use)
         effect = effect if backend.takes_effects else None

@@ -11,13 +11,12 @@ from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import set_grad_enabled
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
+from pyro_amp.jit.assumptions import EarlyTest, early_test
 from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.backends.replay import as_function
 from pyro_amp.jit.effects import Effect, Extension
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.guards import Guard
 from pyro_amp.jit.numbers import is_number
-from pyro_amp.jit.passes import ancestry
 from pyro_amp.jit.recording import Host, Recording
 from pyro_amp.jit.state.links import same_value
 
@@ -68,7 +67,7 @@ class Program:
         given = structure.leaves("args", args)
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
         self._extension: tuple[Hashable, Extension] | None = None
-        self._early_test: Callable[[list[Tensor]], bool] | None = None
+        self._early_test: EarlyTest | None = None
         self.runs = self.misses = 0
         self.runs_checked, self.last_checked_call = 0, 0
 
@@ -106,6 +105,8 @@ class Program:
         return code.repeat(inputs, most, feeds)
 
     def write_back(self, inputs: list[Tensor], outputs: list) -> None:
+        if self.writes:
+            outputs = [*outputs, *(t.detach() if t.requires_grad else t for t in reversed(inputs))]
         for link, fill in self.writes:
             link.write(fill(outputs))
         for position, slot in self.data_writes.items():
@@ -134,35 +135,9 @@ class Program:
         return {*paths, *(link.address for link in links if not link.is_fixed)}
 
     def will_miss(self, inputs: list[Tensor]) -> bool:
-        return self._early_test is not None and not self._early_test(inputs)
+        return self._early_test is not None and bool(self._early_test.failures(inputs))
 
-    @torch.no_grad()
     def learn_from_miss(self, inputs: list[Tensor]) -> None:
-        """From now on, first test the assumption that has failed, if it takes little work."""
         self.misses += 1
-        operations = self.graph.operations
-        made_at = {value: i for i, op in enumerate(operations) for value in op.results}
-        written = {memory for op in operations for memory in op.writes}
-        for value, expected in self.graph.checks if self._early_test is None else ():
-            if expected is None or value.memory in written or self.graph.written_inputs:
-                continue
-            before = operations[: made_at.get(value, -1) + 1]
-            if len(needed := ancestry(before, [value])) * 8 > len(operations):
-                continue
-            compute = as_function(self.graph.inputs, [before[i] for i in needed], [value])
-
-            def holds(
-                inputs: list[Tensor], compute: Any = compute, expected: Any = expected
-            ) -> bool:
-                start = random_state.torch_state()
-                try:
-                    with torch.no_grad():
-                        return bool((compute(*inputs)[0] == expected).all())
-                except (RuntimeError, IndexError):
-                    return False
-                finally:
-                    random_state.set_torch_state(start)
-
-            if not holds(inputs):
-                self._early_test = holds
-                return
+        if self._early_test is None and self.misses.bit_count() == 1:
+            self._early_test = early_test(self.graph, inputs)

@@ -42,7 +42,7 @@ class Recording(NamedTuple):
     sources: list[Any]
     arithmetic: Arithmetic
     snapshot: Snapshot
-    # Templates, with a `Slot` for each output.
+    # Templates, with a `Slot` for each output. In writes, slots from -1 down are the inputs.
     result: Any
     writes: list[tuple[Link, Any]]
     data_writes: dict[int, structure.Slot]  # `.data = ...`, by the position of the input.
@@ -136,6 +136,13 @@ class _Run:
         is_slot = is_output(item)
         return structure.Slot(self._add_output(self.recorder.value(item))) if is_slot else item
 
+    def _written_slot(self, path: str, item: Any) -> Any:
+        """An input that the function stores must go on sharing its memory."""
+        inputs = self.recorder.graph.inputs
+        if is_output(item) and (value := self.recorder.value(item)) in inputs:
+            return structure.Slot(-1 - inputs.index(value))
+        return self._slot(path, item)
+
     def finish(
         self, result: Any, snapshot: Snapshot, writes: list, scratch: set, must_be_finite: bool
     ) -> Recording:
@@ -144,7 +151,9 @@ class _Run:
         size = len(graph.outputs)
         if must_be_finite:
             graph.checks += [Check(v, None) for v in graph.outputs if v.dtype.is_floating_point]
-        writes = [(link, structure.rebuild("", value, self._slot)) for link, value in writes]
+        writes = [
+            (link, structure.rebuild("", value, self._written_slot)) for link, value in writes
+        ]
         positions = {id(tensor): position for position, tensor in enumerate(recorder.tensors)}
         data_writes = {
             positions[key]: structure.Slot(self._add_output(value))

@@ -55,7 +55,7 @@ def follows_stock(program, steps=20, most_graphs=3, compile="strict"):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_clamping_through_data(in_place):
+def test_clamping_through_data(in_place, c_backend):
     def model():
         scale = pyro.param("scale", torch.tensor(2.0))
         if in_place:
@@ -78,6 +78,18 @@ def test_tensors_left_in_attributes():
     def program(make):
         svi = make(model := Model())
         return lambda index: (svi.step(index % 5 == 0), model.notes)
+
+    follows_stock(program)
+
+
+def test_a_stored_alias_of_a_parameter_moves_with_it(c_backend):
+    def program(make):
+        def model():
+            observe(1 + notes.loc.abs())
+            notes.loc = pyro.param("loc").detach()
+
+        notes, svi = types.SimpleNamespace(loc=torch.zeros(())), make(model)
+        return lambda _: svi.step()
 
     follows_stock(program)
 
