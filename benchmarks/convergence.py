@@ -14,16 +14,16 @@ from benchmarks.posteriors import GUIDES, HELD_ASIDE, TUNED, Regression, best_gu
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.optim import Adam
 
-CEILING, RATES, SEEDS = 1_000_000, (0.01, 0.1), range(5)
+CEILING, RATES, SEEDS = 600_000, (0.01, 0.1), range(5)
 CONSTANT_RATES = (0.01, 0.003, 0.001, 0.0003, 0.0001, 0.00003)
-PATIENCE = 4  # A constant rate gets this many times the steps that `until_converged` took.
+PATIENCE = 2.5  # A constant rate gets this many times the steps that `until_converged` took.
 
 
 class Problem:
     def __init__(self, model: Regression, guide: str) -> None:
         self.model, self.guide = model, guide
         self.mean, self.sd = best_guide(model, guide == "full-rank")
-        self.posterior_sd = best_guide(model, True)[1] if guide != "full-rank" else self.sd
+        self.posterior_sd = best_guide(model, True)[1]
 
     def start(self, rate: float, seed: int) -> SVI:
         pyro.clear_param_store()
@@ -48,12 +48,13 @@ class Problem:
         for rate in CONSTANT_RATES:
             svi, checks = self.start(rate, seed=0), []
             for steps in (round(500 * 1.05**power) for power in itertools.count()):
-                if len(checks) >= 10 and checks[-9][0] > min(best, limit):
+                hopeful = [at for at, is_near in checks[-9:] if is_near]
+                if min([*hopeful, steps]) > min(best, limit):
                     break
                 svi.fit(steps - svi.steps_taken, progress=False)
                 checks.append((steps, max(self.errors(svi)) < 0.1))
                 if len(checks) >= 10 and sum(is_near for _, is_near in checks[-10:]) >= 9:
-                    best = min(best, checks[-10][0])
+                    best = min(best, next(at for at, is_near in checks[-10:] if is_near))
                     break
         return best
 

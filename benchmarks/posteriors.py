@@ -1,5 +1,6 @@
 """Regressions that are hard for SVI in different ways, and the best that a guide can do on each."""
 
+import functools
 from dataclasses import dataclass
 
 import pyro
@@ -12,7 +13,7 @@ from torch import Tensor
 GUIDES = {"mean-field": AutoNormal, "full-rank": AutoMultivariateNormal}
 
 
-@dataclass
+@dataclass(eq=False)
 class Regression:
     """A Pyro model. Its latents are weights, the log of the noise, and effects of groups."""
 
@@ -60,6 +61,7 @@ class Regression:
         return poutine.trace(poutine.condition(whole, values)).get_trace().log_prob_sum()
 
 
+@functools.cache
 def best_guide(model: Regression, is_full_rank: bool, draws: int = 2048) -> tuple[Tensor, Tensor]:
     """The means and sds of the best Normal guide, by Newton's method on fixed draws."""
     size = sum(model.sizes.values())

@@ -20,8 +20,9 @@ from pyro_amp.train.fit.window import Window
 
 _TOLERANCE = 0.1  # In posterior sds, for the bias and three standard errors together.
 _RATE_FACTOR = 0.25
-_STRIDE = 7  # Steps between samples. A prime, so as not to meet the same batches in each epoch.
-_FIRST_BLOCK_SIZE = 6  # A slow drift shows best before the rate is lowered, and only given time.
+_FIRST_BLOCK = 42  # Steps. A slow drift shows best before the rate is lowered, and given time.
+# Steps between samples: primes, so as not to meet the same batches in each epoch.
+_STRIDES = (7, 11, 13, 17, 23, 29, 37, 47, 59, 73, 97)
 _GROWTH = 1.5
 
 
@@ -32,19 +33,26 @@ class Convergence(Monitor):
     def __init__(self, engine: Engine, report: Report) -> None:
         super().__init__(engine, report)
         self._params: dict[str, Tensor] = {}
-        self.memory = Window(due=report.steps + _STRIDE, names=[], recoveries=0)
+        self.memory = Window(names=[], recoveries=0)
         self._start_afresh()
+
+    def _begin_window(self, block_steps: float) -> None:
+        """A sample leaves the compiled loop, so long windows take them less often."""
+        memory = self.memory
+        memory.stride = min(_STRIDES, key=lambda stride: abs(stride - 0.6 * block_steps**0.5))
+        memory.due = self.report.steps + memory.stride
+        memory.begin(math.ceil(block_steps / memory.stride))
 
     def _start_afresh(self) -> None:
         memory = self.memory
-        memory.begin(_FIRST_BLOCK_SIZE)
+        self._begin_window(_FIRST_BLOCK)
         memory.earlier = None  # The average at the rate before.
         memory.rate = None  # The lowest, as we left it.
         memory.obstacle = "that is too few steps to tell"
 
     def check(self, last: LastStep) -> bool:
         memory = self.memory
-        memory.due = self.report.steps + _STRIDE
+        memory.due = self.report.steps + memory.stride
         params = self._trained()
         if (now := self._setting()) != (memory.names, memory.recoveries) or not last.is_settled:
             memory.names, memory.recoveries = now
@@ -91,7 +99,7 @@ class Convergence(Monitor):
             is_jittery = not group.any(bool(memory.roughness().min() < 1.2))
             if is_jittery or bias > _TOLERANCE / 2 and distance > noise:
                 self._lower_rate(mean)
-        memory.begin(math.ceil(memory.block_size * _GROWTH))
+        self._begin_window(memory.block_size * memory.stride * _GROWTH)
         return False
 
     def _lower_rate(self, mean: Tensor) -> None:
