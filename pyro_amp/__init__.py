@@ -5,6 +5,7 @@ from pyro_amp._internal.params import materialize
 from pyro_amp._internal.warnings import PyroAmpWarning
 from pyro_amp.functional import functional_call, override_params
 from pyro_amp.jit import CompileError
+from pyro_amp.objectives.any_loss import AmpLoss
 from pyro_amp.objectives.audit import audit
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 from pyro_amp.optim import AmpOptim
@@ -16,6 +17,7 @@ from pyro_amp.train.svi import SVI
 __version__ = "0.2.0"
 __all__ = [
     "SVI",
+    "AmpLoss",
     "AmpOptim",
     "AmpTraceELBO",
     "AmpTraceEnumELBO",

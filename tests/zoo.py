@@ -1,5 +1,6 @@
 """Many kinds of model. Each builder gives a model, a guide, arguments, and options of the ELBO."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyro
@@ -13,6 +14,7 @@ from torch import nn
 from torch.distributions import constraints
 
 from benchmarks import workloads
+from benchmarks.programs import PROGRAMS
 from pyro_amp import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 
 ELBOS = {
@@ -21,6 +23,8 @@ ELBOS = {
     "enum": (TraceEnum_ELBO, AmpTraceEnumELBO),
 }
 ZOO = {}
+# Longer programs in the styles of Pyro's examples, each with a loss of its own.
+EXAMPLES = {name: partial(builder, size=1) for name, builder in PROGRAMS.items()}
 
 
 class Case(NamedTuple):

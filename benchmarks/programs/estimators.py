@@ -62,7 +62,8 @@ def tensor_monte_carlo(size):
             level = torch.tensor(0.0)
             for layer in pyro.markov(range(depth)):
                 level = pyro.sample(f"level_{layer}", dist.Normal(level, depth**-0.5))
-            pyro.sample("y", dist.Normal(level, 0.5), obs=y)
+                if layer == depth - 1:
+                    pyro.sample("y", dist.Normal(level, 0.5), obs=y)
 
     @config_enumerate(default="parallel", expand=False, num_samples=2 + size)
     def guide(y):

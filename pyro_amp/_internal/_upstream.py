@@ -67,6 +67,11 @@ def particle_terms(elbo: Any, model_trace: Any, guide_trace: Any) -> tuple[Any, 
     return elbo._differentiable_loss_particle(model_trace, guide_trace)
 
 
+# How `TraceGraph_ELBO` names its decaying averages in the param store.
+BASELINE_PREFIX = "__baseline_avg_downstream_cost_"
+# Where an ELBO multiplies probabilities, once its traces are made.
+SCORING_FUNCTIONS = frozenset({"_compute_dice_elbo", "_compute_tmc_estimate", "kl_divergence"})
+
 # The handlers now active: a compiled step cannot obey those it was not captured under.
 HANDLER_STACK: list[Any] = _PYRO_STACK
 # What `handler(fn)` returns; pickle cannot rebuild it unaided.
@@ -250,6 +255,14 @@ gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
 
 _is_forward_grad_enabled = _private("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
+
+
+_is_in_torch_func = _private("_C._are_functorch_transforms_active", lambda: True)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is active; a graph obeys neither."""
+    return _is_in_torch_func() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def inside_custom_function() -> bool:

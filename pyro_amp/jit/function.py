@@ -136,9 +136,13 @@ class Jit:
 
     def run_ordinary(self, refusal: Refusal, *args: Any) -> Any:
         self.report(refusal)
+        self.count_ordinary()
+        return self._function(*args)
+
+    def count_ordinary(self) -> None:
+        """A call is about to run the ordinary way."""
         self.release_memory()
         self._count(1, EARNED_ORDINARY)
-        return self._function(*args)
 
     def report(self, refusal: Refusal) -> None:
         self.reason = str(refusal)

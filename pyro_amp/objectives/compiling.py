@@ -8,7 +8,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer import ELBO, TraceEnum_ELBO
+from pyro.infer import ELBO, Trace_ELBO
 from pyro.infer.util import Dice
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.trace_messenger import TraceMessenger
@@ -44,7 +44,7 @@ def _only_collects_params(handler: Any) -> bool:
     return type(handler) is TraceMessenger and handler.param_only
 
 
-def obstacle() -> Refusal | None:
+def obstacle(needs_gradients: bool = True) -> Refusal | None:
     """Why no graph can serve a step taken here."""
     for handler in HANDLER_STACK:
         if not (
@@ -52,7 +52,9 @@ def obstacle() -> Refusal | None:
         ):
             cause = "the step runs inside a Pyro handler"
             return Refusal(cause, "Wrap the model or guide in it instead.")
-    return None if torch.is_grad_enabled() else Refusal("gradients are off", "Remove no_grad.")
+    if needs_gradients and not torch.is_grad_enabled():
+        return Refusal("gradients are off", "Remove no_grad.")
+    return None
 
 
 def report_params(params: dict[str, Tensor]) -> None:
@@ -74,5 +76,5 @@ class _FixedShapeDice(TorchFunctionMode):
 
 
 def recordable(call: LossCall) -> AbstractContextManager:
-    uses_dice = isinstance(call.elbo, TraceEnum_ELBO)
-    return _FixedShapeDice() if uses_dice and is_recording() else nullcontext()
+    may_use_dice = not isinstance(call.elbo, Trace_ELBO)
+    return _FixedShapeDice() if may_use_dice and is_recording() else nullcontext()

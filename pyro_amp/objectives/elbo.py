@@ -6,13 +6,12 @@ from typing import Any, Literal
 
 import torch
 from pyro.infer import ELBO, Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
-from pyro.infer.util import is_validation_enabled, torch_item
 from pyro.poutine import Trace
 from pyro.util import warn_if_nan
 from torch import Tensor
 
 from pyro_amp._internal.moved import register_old_modules
-from pyro_amp.jit import CompileStatus, Refusal
+from pyro_amp.jit import CompileStatus
 from pyro_amp.objectives import estimators
 from pyro_amp.objectives.objective import Objective, Update
 from pyro_amp.objectives.passes import LossCall
@@ -34,7 +33,7 @@ def _noting_nan(loss: Any) -> float:
 
 
 class AmpELBO(ELBO):
-    """What the three ELBOs share.
+    """What our losses share.
 
     Takes Pyro's arguments, and then:
 
@@ -43,9 +42,11 @@ class AmpELBO(ELBO):
             `torch.float32` turns low precision off.
         autocast: "layers" lowers only big network layers; "all" lowers every product in the model
             and the guide.
-        compile: True compiles `loss_and_grads`, or warns once and runs it the ordinary way.
-            "strict" raises `CompileError` instead.
+        compile: True compiles the loss and its gradients, or warns once and runs them the ordinary
+            way. "strict" raises `CompileError` instead.
     """
+
+    call_type = LossCall
 
     def __init__(
         self,
@@ -63,14 +64,7 @@ class AmpELBO(ELBO):
         autocast: Literal["layers", "all"] = "layers",
         compile: bool | Literal["strict"] = False,
     ) -> None:
-        check_dtype(dtype)
-        if autocast not in ("layers", "all"):
-            raise ValueError(
-                f"autocast must be 'layers' or 'all', not {autocast!r}. "
-                "To turn low precision off, pass dtype=torch.float32."
-            )
-        if compile not in (False, True, "strict"):
-            raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
+        self._configure(dtype, autocast, compile)
         super().__init__(
             num_particles,
             max_plate_nesting,
@@ -82,33 +76,33 @@ class AmpELBO(ELBO):
             retain_graph,
             tail_adaptive_beta,
         )
+
+    def _configure(self, dtype: torch.dtype | None, autocast: str, compile: bool | str) -> None:
+        check_dtype(dtype)
+        if autocast not in ("layers", "all"):
+            raise ValueError(
+                f"autocast must be 'layers' or 'all', not {autocast!r}. "
+                "To turn low precision off, pass dtype=torch.float32."
+            )
+        if compile not in (False, True, "strict"):
+            raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
         self.dtype, self.autocast, self.compile = dtype, autocast, compile
         self.objective = Objective()
 
     @property
     def compile_status(self) -> CompileStatus:
-        """Whether the last `loss_and_grads` ran compiled, and if not, why."""
+        """Whether the last step, or without steps the last loss, ran compiled, and if not, why."""
         return self.objective.status if self.compile else CompileStatus(False, "compile=False", 0)
 
     def loss(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """An estimate of the negative ELBO."""
-        loss, _ = self.objective.evaluate(LossCall(self, model, guide, args, kwargs))
-        return _noting_nan(float(torch_item(loss)))
+        return _noting_nan(self.objective.value(self.call_type(self, model, guide, args, kwargs)))
 
     def differentiable_loss(
         self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """The loss as a tensor to call `backward` on. It is never scaled, and never compiled."""
-        call = LossCall(self, model, guide, args, kwargs)
-        if self.compile:
-            refusal = Refusal("differentiable_loss was called", "Use SVI, or call loss_and_grads.")
-            self.objective.note_uncompiled(call, refusal)
-        loss, surrogate = self.objective.evaluate(call)
-        if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
-            warn_if_nan(loss, "loss")
-        if not isinstance(surrogate, Tensor):
-            return torch.tensor(float(loss))
-        return loss + (surrogate - surrogate.detach())
+        """The loss as a tensor to call `backward` on. It is never scaled."""
+        return self.objective.tensor(self.call_type(self, model, guide, args, kwargs))
 
     def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
@@ -124,7 +118,7 @@ class AmpELBO(ELBO):
         update: Update | None = None,
     ) -> StepResult:
         """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
-        return self.objective.step(LossCall(self, model, guide, args, kwargs), plate, update)
+        return self.objective.step(self.call_type(self, model, guide, args, kwargs), plate, update)
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""

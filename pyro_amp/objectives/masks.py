@@ -10,6 +10,7 @@ from pyro.distributions import MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.ops import packed
 from pyro.poutine import Trace
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Independent, transform_to
 
@@ -35,28 +36,39 @@ def _harmless_value(fn: Any, value: Tensor) -> Tensor:
     return zeros + getattr(support, "lower_bound", 0)
 
 
+def _rescore(site: Any) -> None:
+    """Score it again, with harmless values where they are masked, if it needs that."""
+    value, fn = site["value"], site["fn"]
+    if not (isinstance(value, Tensor) and value.is_floating_point() and (masks := _masks(site))):
+        return
+    if (unscaled := site.get("unscaled_log_prob")) is None:
+        unscaled = fn.log_prob(value, *site["args"], **site["kwargs"])
+    is_clean = value.isfinite().all() & unscaled.isfinite().all()
+    try:  # A masked distribution has hidden its log-probabilities already.
+        if is_clean & fn.support.check(value).all():
+            return
+        harmless = _harmless_value(fn, value)
+    except (NotImplementedError, AttributeError, ValueError):  # It declares no usable support.
+        if is_clean:
+            return
+        harmless = torch.zeros_like(value)
+    for mask in masks:
+        value = value.where(mask, harmless)
+    unscaled = site["unscaled_log_prob"] = fn.log_prob(value, *site["args"], **site["kwargs"])
+    site["log_prob"] = scale_and_mask(unscaled, site["scale"], site["mask"])
+    site["log_prob_sum"] = site["log_prob"].sum()
+    for key in ("log_prob", "unscaled_log_prob") if "packed" in site else ():
+        site["packed"][key] = packed.pack(site[key], site["infer"][DIM_TO_SYMBOL])
+
+
 def drop_masked_values(trace: Trace) -> None:
-    """Score again, with harmless values where they are masked, the sites that need it."""
     for name in trace.observation_nodes:
-        site: Any = trace.nodes[name]
-        value, fn = site["value"], site["fn"]
-        if not (
-            isinstance(value, Tensor) and value.is_floating_point() and (masks := _masks(site))
-        ):
-            continue
-        is_clean = value.isfinite().all() & site["unscaled_log_prob"].isfinite().all()
-        try:  # A masked distribution has hidden its log-probabilities already.
-            if is_clean & fn.support.check(value).all():
-                continue
-            harmless = _harmless_value(fn, value)
-        except (NotImplementedError, AttributeError, ValueError):  # It declares no usable support.
-            if is_clean:
-                continue
-            harmless = torch.zeros_like(value)
-        for mask in masks:
-            value = value.where(mask, harmless)
-        unscaled = site["unscaled_log_prob"] = fn.log_prob(value, *site["args"], **site["kwargs"])
-        site["log_prob"] = scale_and_mask(unscaled, site["scale"], site["mask"])
-        site["log_prob_sum"] = site["log_prob"].sum()
-        for key in ("log_prob", "unscaled_log_prob") if "packed" in site else ():
-            site["packed"][key] = packed.pack(site[key], site["infer"][DIM_TO_SYMBOL])
+        _rescore(trace.nodes[name])
+
+
+class MaskedValues(Messenger):
+    """The same, around a function that makes its own traces. They keep the scores they find."""
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if msg["is_observed"]:
+            _rescore(msg)

@@ -15,10 +15,11 @@ from pyro_amp._internal import random_state
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
-from pyro_amp.jit import Applied, CompileStatus, Effect, Jit, Refusal, Then, is_recording
+from pyro_amp.jit import Applied, CompileStatus, Effect, Jit, Then, is_recording
 from pyro_amp.objectives import compiling
+from pyro_amp.objectives.evaluation import CompiledGradients, CompiledValue
 from pyro_amp.objectives.faults import first_fault
-from pyro_amp.objectives.passes import LossCall, without_autocast
+from pyro_amp.objectives.passes import LossCall, as_floats, as_tensors, total, without_autocast
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.objectives.separate import Pass, separate_pass
 from pyro_amp.precision.devices import float16_is_possible
@@ -39,7 +40,7 @@ class Update(NamedTuple):
 def _then(update: Update) -> Then:
     def effect(template: Pass) -> Effect | None:
         params = template.params.values()
-        if template.has_hooks or any(param.grad is not None for param in params):
+        if template.has_hooks or template.parts or any(param.grad is not None for param in params):
             return None
         return update.effect(params, template.leaves)
 
@@ -53,6 +54,14 @@ class Objective:
     def __init__(self, loss_scale: LossScale | None = None) -> None:
         self.loss_scale = loss_scale or LossScale()
         self._jit = Jit(self._pass, compiling.PYRO, must_be_finite=True)
+        self._gradients = CompiledGradients(self._differentiable, self._advise)
+        self._values = CompiledValue(self._value, [self._jit, self._gradients])
+        self._detached = CompiledValue(self._differentiable, [self._jit, self._gradients])
+        self._others = {
+            "gradients": self._gradients,
+            "values": self._values,
+            "detached": self._detached,
+        }
         self._passes = 0
         self._noise: dict[str, Tensor] = {}  # The random state before the last pass in Python.
         self._warned: set[str] = set()
@@ -63,7 +72,9 @@ class Objective:
 
     @property
     def status(self) -> CompileStatus:
-        return self._jit.status
+        """Of the step; or if none has been taken, of what has been called instead."""
+        used = (jit for jit in (self._jit, *self._others.values()) if jit.tiers.calls)
+        return next(used, self._jit).status
 
     def expect(self, steps: int) -> None:
         """Announce the steps to come, which decide how much compiling is worth."""
@@ -78,34 +89,48 @@ class Objective:
 
     def state_dict(self) -> dict[str, Any]:
         """The counts on which the choice of back end depends."""
-        return self._jit.tiers.state_dict()
+        others = {name: jit.tiers.state_dict() for name, jit in self._others.items()}
+        return {**self._jit.tiers.state_dict(), **others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._jit.tiers.load_state_dict(state)
+        for name, jit in self._others.items():
+            jit.tiers.load_state_dict(state.get(name, {}))
 
-    def note_uncompiled(self, call: LossCall, refusal: Refusal) -> None:
-        self._jit.strict = call.elbo.compile == "strict"
-        self._jit.report(refusal)
-
-    def evaluate(self, call: LossCall) -> tuple[Any, Any]:
-        """The loss and its surrogate."""
-
-        def attempt(policy: Policy) -> tuple[Any, Any]:
-            terms = [call.terms(*pair) for pair in call.traces(policy, self._advise)]
-            return sum(loss for loss, _ in terms), sum(surrogate for _, surrogate in terms)
-
+    def value(self, call: LossCall) -> Any:
+        """The loss alone."""
         self._jit.release_memory()
         with without_autocast():
-            if not _may_use_float16(call):
-                return attempt(call.policy())
-            with Sandbox() as sandbox, call.surviving_float16() as policy:
-                terms = attempt(policy)
-                if not policy.used_float16 or math.isfinite(torch_item(terms[0])):
-                    sandbox.keep()
-                    return terms
-            terms = attempt(Policy(torch.float32))
-        self._note_redone(terms[0])
-        return terms
+            return as_floats(self._values.value(call) if call.elbo.compile else self._value(call))
+
+    def tensor(self, call: LossCall) -> Tensor:
+        """The loss, for the caller to differentiate."""
+        self._jit.release_memory()
+        with without_autocast():
+            if not call.elbo.compile:
+                return self._differentiable(call)
+            if torch.is_grad_enabled() or upstream.is_transforming():
+                return self._gradients.tensor(call, _may_use_float16(call))
+            return self._detached.value(call)
+
+    def _value(self, call: LossCall) -> Any:
+        return self._evaluate(call, call.value)
+
+    def _differentiable(self, call: LossCall) -> Tensor:
+        with without_autocast():
+            return self._evaluate(call, call.differentiable)
+
+    def _evaluate(self, call: LossCall, attempt: Callable[[Policy, Any], Any]) -> Any:
+        if not _may_use_float16(call):
+            return attempt(call.policy(), self._advise)
+        with Sandbox() as sandbox, call.surviving_float16() as policy:
+            loss = attempt(policy, self._advise)
+            if not policy.used_float16 or as_tensors(total(loss)).isfinite():
+                sandbox.keep()
+                return loss
+        loss = attempt(Policy(torch.float32), self._advise)
+        self._note_redone(total(loss))
+        return loss
 
     def step(
         self, call: LossCall, plate: str | None = None, update: Update | None = None
@@ -127,7 +152,7 @@ class Objective:
             return StepResult(loss, result.template.params, Outcome.UPDATED, {}, earlier)
         with ParamCollector() as collector:
             loss = call.backward(call.policy(), inspect=self._advise)
-        return StepResult(float(torch_item(loss)), collector.params, plates=collector.plates)
+        return StepResult(as_floats(loss), collector.params, plates=collector.plates)
 
     def _pass(
         self, model: Callable, guide: Callable, call: LossCall, plate: str | None, scale: Any
@@ -161,12 +186,15 @@ class Objective:
     def _deliver(self, call: LossCall, result: Pass) -> StepResult:
         is_checked = result.deliver() and call.elbo.compile and self._jit.reason is None
         outcome = Outcome.FINITE if is_checked else Outcome.UNCHECKED
-        return StepResult(float(torch_item(result.loss)), result.params, outcome, result.plates)
+        return StepResult(
+            as_floats(result.parts or result.loss), result.params, outcome, result.plates
+        )
 
     def _step_in_float16(self, call: LossCall, plate: str | None) -> StepResult:
         """Lower the loss scale until the gradients fit. If the loss does not, use float32."""
         for scale in self.loss_scale.candidates():
             with Sandbox() as sandbox:
+                sandbox.save(call.carried())
                 result = self._separately(call, plate, scale)
                 is_checked = call.elbo.compile and self._jit.reason is None
                 if not result.used_float16 or is_checked or result.is_finite():
@@ -181,7 +209,7 @@ class Objective:
         return self._deliver(call, result)
 
     def _note_redone(self, loss: Any) -> None:
-        if math.isfinite(torch_item(loss)):
+        if not is_recording() and math.isfinite(torch_item(loss)):
             self._warn_once(
                 "overflow",
                 "float16 could not hold this step, so it was redone in float32, which is slower. "
@@ -221,5 +249,5 @@ def _may_use_float16(call: LossCall) -> bool:
 
 def _fault(call: LossCall, start: dict[str, Tensor]) -> str:
     with poutine.block():
-        fault = first_fault(lambda: list(call.traces(call.policy())), start)
+        fault = first_fault(lambda: call.value(call.policy()), start)
     return fault or "no single site is non-finite"

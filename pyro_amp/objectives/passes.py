@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from pyro.infer import TraceEnum_ELBO
-from pyro.infer.util import is_validation_enabled
+from pyro.infer.util import is_validation_enabled, torch_item
 from pyro.poutine import Trace
+from pyro.util import warn_if_nan
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
@@ -76,6 +77,26 @@ class LossCall(NamedTuple):
         count = self.elbo.num_particles
         return (loss, surrogate) if count == 1 else (loss / count, surrogate / count)
 
+    def _sums(self, policy: Policy, inspect: Inspector | None) -> tuple[Any, Any]:
+        terms = [self.terms(*pair) for pair in self.traces(policy, inspect)]
+        return sum(loss for loss, _ in terms), sum(surrogate for _, surrogate in terms)
+
+    def value(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+        return self._sums(policy, inspect)[0]
+
+    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+        """A tensor with the loss's value and the surrogate's gradient."""
+        loss, surrogate = self._sums(policy, inspect)
+        if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
+            warn_if_nan(loss, "loss")
+        if not isinstance(surrogate, Tensor):
+            return torch.tensor(float(loss))
+        return loss + (surrogate - surrogate.detach())
+
+    def carried(self) -> list[Tensor]:
+        """What a pass changes for the next one, other than buffers."""
+        return []
+
     def backward(
         self,
         policy: Policy,
@@ -92,12 +113,12 @@ class LossCall(NamedTuple):
         if scale is not None:  # A second try must get through the graph behind an argument again.
             arguments = upstream.tree_leaves((self.args, self.kwargs))
             retain = retain or any(getattr(value, "grad_fn", None) for value in arguments)
-        total: Any = 0.0
+        summed: Any = 0.0
         is_scaled = None
         with Sandbox(random=False, buffers="statistics") as statistics:
             for pair in self.traces(policy, inspect):
                 loss, surrogate = self.terms(*pair)
-                total = total + loss
+                summed = summed + loss
                 has_params = any(
                     s["type"] == "param" for trace in pair for s in trace.nodes.values()
                 )
@@ -108,11 +129,26 @@ class LossCall(NamedTuple):
                         stash.hold_all(surrogate, policy.modules)
                     (surrogate * scale if is_scaled else surrogate).backward(retain_graph=retain)
             # One bad batch would leave NaN in running statistics for good.
-            if is_recording() or math.isfinite(total):
+            if is_recording() or math.isfinite(summed):
                 statistics.keep()
         if is_scaled and stash is not None:
             stash.scale(1 / scale)
-        return total
+        return summed
+
+
+def total(loss: Any) -> Any:
+    """Some of Pyro's losses are pairs."""
+    return sum(loss) if isinstance(loss, tuple) else loss
+
+
+def as_tensors(loss: Any) -> Any:
+    if isinstance(loss, tuple):
+        return tuple(map(as_tensors, loss))
+    return loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+
+
+def as_floats(loss: Any) -> Any:
+    return tuple(map(as_floats, loss)) if isinstance(loss, tuple) else float(torch_item(loss))
 
 
 def _refuse_half(params: dict[str, Tensor]) -> None:

@@ -1,11 +1,10 @@
 """A pass whose gradients are kept apart, to be judged or compiled before anyone sees them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
@@ -13,7 +12,7 @@ from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.gradients import GradientStash, accumulate
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp.objectives import compiling
-from pyro_amp.objectives.passes import Inspector, LossCall
+from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors, total
 
 
 class Pass(NamedTuple):
@@ -25,6 +24,7 @@ class Pass(NamedTuple):
     used_float16: bool
     plates: dict[str, tuple[int, Tensor]]
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
+    parts: tuple = ()  # If the loss is given as several, of which `loss` is the sum.
 
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and all_finite(list(self.gradients.values()))
@@ -37,12 +37,15 @@ class Pass(NamedTuple):
                 leaf.backward(grad)
             else:
                 accumulate(leaf, grad)
-        for leaf, dim, rows in self.subsampled:
-            upstream.subsample_marks(leaf)[dim] = rows
+        self.mark_subsampled()
         return is_plain
 
+    def mark_subsampled(self) -> None:
+        for leaf, dim, rows in self.subsampled:
+            upstream.subsample_marks(leaf)[dim] = rows
 
-class _MutingStash(GradientStash):
+
+class MutingStash(GradientStash):
     """Also holds back gradient hooks, which must run once, on true gradients, in Python."""
 
     def __init__(self) -> None:
@@ -72,17 +75,23 @@ class _MutingStash(GradientStash):
 
 
 def separate_pass(
-    call: LossCall, plate: str | None, scale: Any, inspect: Inspector, dtype: Any = None
+    call: LossCall,
+    plate: str | None,
+    scale: Any,
+    inspect: Inspector,
+    dtype: Any = None,
+    backward: Callable | None = None,
 ) -> Pass:
     """Leaves `.grad` as it was. If float16 fails outright, the loss is infinite."""
-    stash, loss, found = _MutingStash(), math.inf, []
+    stash, loss, found = MutingStash(), math.inf, []
     with (
         closing(stash),
         call.surviving_float16(dtype) as policy,
         ParamCollector() as collector,
         compiling.recordable(call),
     ):
-        loss, found = call.backward(policy, scale, stash, inspect), stash.gradients()
+        loss = (backward or call.backward)(policy, scale, stash, inspect)
+        found = stash.gradients()
     names = {id(leaf): name for name, leaf in collector.params.items()}
     gradients: dict[str, Tensor] = {}
     for position, (leaf, grad) in enumerate(found):
@@ -91,7 +100,7 @@ def separate_pass(
     in_use = {id(rows) for _, rows in collector.plates.values()}
     leaves = [leaf for leaf, _ in found]
     return Pass(
-        torch.as_tensor(loss),
+        as_tensors(total(loss)),
         gradients,
         leaves,
         collector.params,
@@ -104,4 +113,5 @@ def separate_pass(
             for dim, rows in upstream.subsample_marks(leaf).items()
             if id(rows) in in_use
         ],
+        as_tensors(loss) if isinstance(loss, tuple) else (),
     )

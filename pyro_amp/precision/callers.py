@@ -49,6 +49,8 @@ def ask_callers(make_policy: PolicyMaker) -> tuple[bool, bool]:
         # Names first: they are cheap, and reading a frame's locals keeps them alive.
         if code.co_name in _DISTRIBUTION_METHODS and _is_in_a_distribution(frame):
             return False, False
+        if code.co_name in upstream.SCORING_FUNCTIONS:
+            return False, False
         if code.co_qualname in upstream.CHECKPOINT_FUNCTIONS:
             frames.append(frame)
         frame = frame.f_back

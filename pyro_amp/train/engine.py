@@ -21,7 +21,6 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.objectives.faults import first_fault
 from pyro_amp.objectives.objective import Update
-from pyro_amp.objectives.passes import LossCall
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
 from pyro_amp.optim.state import optimizer_of
@@ -79,7 +78,7 @@ class Engine:
     def check(self, args: tuple, kwargs: dict) -> None:
         """Compare a compiled step with an ordinary one, and change nothing."""
         if isinstance(elbo := self.state.elbo, AmpELBO):
-            elbo.objective.check(LossCall(elbo, *self.functions(), args, kwargs))
+            elbo.objective.check(elbo.call_type(elbo, *self.functions(), args, kwargs))
 
     def take_steps(self, block: Block) -> list[float]:
         """Take from one to `block.most` steps for `fit`, and return their losses."""

@@ -18,6 +18,23 @@ from torch.utils.checkpoint import checkpoint
 
 from pyro_amp._internal import _upstream as upstream
 from tests.helpers import run_python
+from tests.zoo import EXAMPLES
+
+
+def test_names_of_baselines_and_of_scoring_functions():
+    case = EXAMPLES["mixture_with_baselines"]()
+    case.loss().loss_and_grads(case.model, case.guide, *case.args)
+    assert upstream.BASELINE_PREFIX + "is_outlier" in pyro.get_param_store()
+    homes = pyro.infer.traceenum_elbo, pyro.infer.tracetmc_elbo, torch.distributions
+    assert upstream.SCORING_FUNCTIONS <= {name for home in homes for name in vars(home)}
+
+
+def test_transforms_are_noticed():
+    seen = [upstream.is_transforming()]
+    torch.func.vmap(lambda x: seen.append(upstream.is_transforming()) or x)(torch.ones(2))
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(upstream.is_transforming())
+    assert seen == [False, True, True]
 
 
 def test_importing_changes_nothing():

@@ -274,13 +274,11 @@ def test_a_step_that_keeps_changing_ends_up_ordinary(no_inductor):
     assert elbo.compile_status.compiled
 
 
-def test_outer_handlers_and_differentiable_loss(no_inductor):
+def test_outer_handlers(no_inductor):
     elbo = AmpTraceELBO(compile=True)
     plain = elbo.loss_and_grads(pull, no_guide, 3.0)
     with pytest.warns(PyroAmpWarning, match="inside a Pyro handler"), poutine.scale(scale=2.0):
         assert elbo.loss_and_grads(pull, no_guide, 3.0) == pytest.approx(2 * plain)
-    with pytest.warns(PyroAmpWarning, match="differentiable_loss"):
-        assert elbo.differentiable_loss(pull, no_guide, 3.0).item() == pytest.approx(plain)
 
 
 def test_a_wrong_compilation_is_not_used(monkeypatch):

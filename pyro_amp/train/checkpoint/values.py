@@ -175,6 +175,8 @@ class Restoration(Messenger):
                 leaf = saved.detach().to(device, copy=True).requires_grad_()
             self._placed[name] = leaf
             self._file(name, leaf)
+        for name in [name for name in self._placed if name.startswith(upstream.BASELINE_PREFIX)]:
+            del self._placed[name], self.unclaimed_params[name]  # The loss's, not the model's.
 
     def _process_message(self, msg: Any) -> None:
         name = msg["name"]

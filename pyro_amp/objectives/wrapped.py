@@ -1,0 +1,157 @@
+"""Running a loss that is not ours, such as any of Pyro's ELBOs, by its own code."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import pyro.infer
+import torch
+from pyro.infer import ELBO, TraceTailAdaptive_ELBO
+from pyro.poutine import Trace
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.gradients import GradientStash
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit import is_recording
+from pyro_amp.objectives.masks import MaskedValues
+from pyro_amp.objectives.passes import Inspector, LossCall, total
+from pyro_amp.precision.policy import Policy
+
+NO_VALUE = 0.0  # In place of the infinity that `TraceTailAdaptive_ELBO` reports for every step.
+_JIT_CLASSES = tuple(kind for name, kind in vars(pyro.infer).items() if name.startswith("JitTrace"))
+_running: ContextVar[tuple[Any, Policy, Inspector | None]] = ContextVar("running")
+
+
+class Routed:
+    """Goes in front of an ELBO's class, to make its traces as our own ELBOs make theirs."""
+
+    def _get_traces(self, model: Callable, guide: Callable, args: tuple, kwargs: dict) -> Iterator:
+        owner, policy, inspect = _running.get()
+        for pair in LossCall(owner, model, guide, args, kwargs).traces(policy, inspect):
+            before = baselines()
+            yield pair
+            _update_in_place(before)
+
+
+@cache
+def _routed_class(kind: type) -> type:
+    bases = [kind]
+    for jit in (jit for jit in _JIT_CLASSES if issubclass(kind, jit)):
+        # TorchScript would hide the step from us, so its methods give way to the plain ones.
+        names = ("differentiable_loss", "loss_and_grads")
+        plain = {name: getattr(jit.__base__, name) for name in names if name in vars(jit)}
+        without = type(jit.__name__, (jit,), {**plain, "__module__": __name__})
+        bases = [without] if kind is jit else [kind, without]
+    return type(kind.__name__, (Routed, *bases), {"__module__": __name__})
+
+
+def routed(elbo: ELBO) -> Any:
+    """A twin that shares the ELBO's attributes, so that each sees changes to the other."""
+    twin: Any = object.__new__(_routed_class(type(elbo)))
+    twin.__dict__ = vars(elbo)
+    return twin
+
+
+def baselines() -> dict[str, Tensor]:
+    """The decaying averages that `TraceGraph_ELBO` keeps in the param store."""
+    stored = upstream.stored_params().items()
+    return {name: leaf for name, leaf in stored if name.startswith(upstream.BASELINE_PREFIX)}
+
+
+def _update_in_place(before: dict[str, Tensor]) -> None:
+    """Pyro stores a new tensor in every step, which no graph or optimizer could follow."""
+    for name, old in before.items():
+        new = upstream.stored_params()[name].detach()
+        if upstream.stored_params()[name] is not old and new.shape == old.shape:
+            # One bad batch must not spoil the average for good.
+            old.detach().copy_(new.where(new.isfinite(), old.detach()))
+            upstream.store_param(name, old, upstream.stored_constraints()[name])
+
+
+class _Backward(TorchFunctionMode):
+    """Meets each `backward` of the loss's own, to keep its gradients apart and to scale it."""
+
+    def __init__(self, stash: GradientStash, policy: Policy, scale: Any) -> None:
+        super().__init__()
+        self._stash, self._policy, self._scale = stash, policy, scale
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not Tensor.backward and func is not torch.autograd.backward:
+            return func(*args, **kwargs)
+        outputs = upstream.tree_leaves(args[0])
+        for output in outputs:
+            self._stash.hold_all(output, self._policy.modules)
+        if self._scale is None or not self._policy.used_float16:
+            return func(*args, **kwargs)
+        scaled = GradientStash()
+        for output in outputs:
+            scaled.hold_all(output, self._policy.modules)
+        try:
+            given = upstream.tree_map_only(Tensor, lambda output: output * self._scale, args[0])
+            func(given, *args[1:], **{**kwargs, "retain_graph": True})  # For a second try.
+            scaled.scale(1 / self._scale)
+        finally:
+            scaled.keep()
+        return None
+
+
+class WrappedCall(LossCall):
+    """`elbo.twin` is the routed ELBO, or None; `elbo.function` is the loss if it is a function."""
+
+    __slots__ = ()
+
+    def _run(self, method: str, policy: Policy, inspect: Inspector | None) -> Any:
+        owner, arguments = self.elbo, (self.model, self.guide, *self.args)
+        if owner.twin is None:
+            with policy, MaskedValues():
+                loss = owner.function(*arguments, **self.kwargs)
+            if inspect is not None:
+                inspect(policy, Trace(), Trace())
+            return loss
+        token = _running.set((owner, policy, inspect))
+        try:
+            return (owner.function or getattr(owner.twin, method))(*arguments, **self.kwargs)
+        finally:
+            _running.reset(token)
+
+    def value(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+        return self._run("loss", policy, inspect)
+
+    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+        return self._run("differentiable_loss", policy, inspect)
+
+    def backward(
+        self,
+        policy: Policy,
+        scale: Any = None,
+        stash: GradientStash | None = None,
+        inspect: Inspector | None = None,
+    ) -> Any:
+        if stash is not None:  # A loss may also assign to `.grad`.
+            stash.hold(upstream.stored_params().values())
+        with (
+            Sandbox(random=False, buffers="statistics") as statistics,
+            nullcontext() if stash is None else _Backward(stash, policy, scale),
+        ):
+            loss = self._run("loss_and_grads", policy, inspect)
+            if self.elbo.function is not None and getattr(loss, "requires_grad", False):
+                loss.backward(retain_graph=True)
+            loss = upstream.tree_map_only(Tensor, Tensor.detach, loss)
+            if isinstance(self.elbo.twin, TraceTailAdaptive_ELBO) and loss == math.inf:
+                loss = NO_VALUE
+            if is_recording() or math.isfinite(total(loss)):
+                statistics.keep()
+        if stash is not None:
+            stash.include(upstream.stored_params().values())
+        for average in baselines().values():  # Pyro's gradient for one goes with the old tensor.
+            average.grad = None
+        return loss
+
+    def carried(self) -> list[Tensor]:
+        return list(baselines().values())
