@@ -106,7 +106,7 @@ class _KnownGradients(torch.autograd.Function):
         return known[0].loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple:  # type: ignore[override]
+    def backward(ctx: Any, seed: Tensor) -> tuple:
         result, again, noise = ctx.known
         if not torch.is_grad_enabled():
             return None, *(gradient * seed for gradient in result.gradients.values())
@@ -122,4 +122,4 @@ class _KnownGradients(torch.autograd.Function):
                 )
             stash.hold(leaves)
             options = {"create_graph": True, "allow_unused": True}
-            return None, *torch.autograd.grad(loss, leaves, seed, **options)  # type: ignore[arg-type]
+            return None, *torch.autograd.grad(loss, leaves, seed, **options)

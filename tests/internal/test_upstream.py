@@ -26,7 +26,7 @@ def test_names_of_baselines_and_of_scoring_functions():
     case.loss().loss_and_grads(case.model, case.guide, *case.args)
     assert upstream.BASELINE_PREFIX + "is_outlier" in pyro.get_param_store()
     homes = pyro.infer.traceenum_elbo, pyro.infer.tracetmc_elbo, torch.distributions
-    assert upstream.SCORING_FUNCTIONS <= {name for home in homes for name in vars(home)}
+    assert {name for home in homes for name in vars(home)} >= upstream.SCORING_FUNCTIONS
 
 
 def test_transforms_are_noticed():
