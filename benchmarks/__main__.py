@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from benchmarks import (
+    backends,
     chunked,
     compiled,
     convergence,
@@ -32,6 +33,8 @@ SECTIONS = {
     "callers": losses.callers,
     "cell2location": compiled.cell2location,
     "scaling": compiled.scaling,
+    "backends": backends.speed,
+    "limits": backends.limits,
     "optimizers": optimizers.speed,
     "compiled-optimizer": optimizers.against_torch_compile,
     "functional": functional.overhead,
