@@ -131,9 +131,10 @@ def changing_shapes() -> None:
     )
 
 
-def _torch_loop(elbo: Trace_ELBO) -> Callable:
+def _torch_loop(elbo: Trace_ELBO, **options: bool) -> Callable:
     model, guide, args = workloads.hierarchical()
-    optimizer = torch.optim.Adam(pyro_amp.materialize(model, guide, args).values(), lr=1e-3)
+    params = pyro_amp.materialize(model, guide, args).values()
+    optimizer = torch.optim.Adam(params, lr=1e-3, **options)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -152,6 +153,7 @@ def callers() -> None:
     rows = []
     loops = {
         "`differentiable_loss` with `torch.optim.Adam`": _torch_loop,
+        "the same, with `fused=True`": partial(_torch_loop, fused=True),
         "`evaluate_loss`": _evaluation,
     }
     for name, loop in loops.items():

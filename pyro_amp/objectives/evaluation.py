@@ -17,7 +17,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import Jit, Refusal
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors
-from pyro_amp.objectives.separate import MutingStash, Pass, separate_pass
+from pyro_amp.objectives.separate import MutingStash, Params, Pass, separate_pass
 from pyro_amp.precision.policy import Policy
 
 Evaluate = Callable[[LossCall], Any]  # The ordinary way.
@@ -39,18 +39,20 @@ class CompiledValue(Jit):
             self.tiers.calls += 1
             self.reason = f"the first {ORDINARY_CALLS} calls of `loss` run the ordinary way"
             return self._evaluate(call)
-        loss, params = self(call.model, call.guide, call, torch.is_grad_enabled())
-        compiling.report_params(params if self.reason is None else {})
+        loss, used = self(call.model, call.guide, call, torch.is_grad_enabled())
+        compiling.report_params(used.by_name() if self.reason is None else {})
+        if any(jit.tiers.calls for jit in self._trainers):  # The next step needs the room.
+            self.release_memory()
         return loss
 
     def _value_and_params(self, model: Any, guide: Any, call: LossCall, grad_mode: bool) -> tuple:
         with ParamCollector() as collector, compiling.recordable(call):
-            return as_tensors(self._evaluate(call)), collector.params
+            return as_tensors(self._evaluate(call)), Params.of(collector.params)
 
     def report(self, refusal: Refusal) -> None:
         """Of a model that trains uncompiled, the user has been told."""
         self.reason = str(refusal)
-        if all(jit.reason is None or not jit.tiers.calls for jit in self._trainers):
+        if all(jit.reason != self.reason for jit in self._trainers):
             super().report(refusal)
 
 

@@ -99,19 +99,23 @@ class Objective:
 
     def value(self, call: LossCall) -> Any:
         """The loss alone."""
+        if upstream.any_autocast_enabled():
+            with without_autocast():
+                return self.value(call)
         self._jit.release_memory()
-        with without_autocast():
-            return as_floats(self._values.value(call) if call.elbo.compile else self._value(call))
+        return as_floats(self._values.value(call) if call.elbo.compile else self._value(call))
 
     def tensor(self, call: LossCall) -> Tensor:
         """The loss, for the caller to differentiate."""
+        if upstream.any_autocast_enabled():
+            with without_autocast():
+                return self.tensor(call)
         self._jit.release_memory()
-        with without_autocast():
-            if not call.elbo.compile:
-                return self._differentiable(call)
-            if torch.is_grad_enabled() or upstream.is_transforming():
-                return self._gradients.tensor(call, _may_use_float16(call))
-            return self._detached.value(call)
+        if not call.elbo.compile:
+            return self._differentiable(call)
+        if torch.is_grad_enabled() or upstream.is_transforming():
+            return self._gradients.tensor(call, _may_use_float16(call))
+        return self._detached.value(call)
 
     def _value(self, call: LossCall) -> Any:
         return self._evaluate(call, call.value)

@@ -1,6 +1,7 @@
 """A pass whose gradients are kept apart, to be judged or compiled before anyone sees them."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -15,16 +16,38 @@ from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors, total
 
 
+class Params(NamedTuple):
+    """The parameters that a pass used, in a form that the compiler gives back as it is."""
+
+    trained: dict[str, Tensor]
+    frozen: dict[str, weakref.ref]  # It would take these for results, and copy them.
+
+    @classmethod
+    def of(cls, params: dict[str, Tensor]) -> "Params":
+        frozen = {name: weakref.ref(p) for name, p in params.items() if not p.requires_grad}
+        return cls({name: p for name, p in params.items() if name not in frozen}, frozen)
+
+    def by_name(self) -> dict[str, Tensor]:
+        if not self.frozen:
+            return self.trained
+        alive = {name: p for name, ref in self.frozen.items() if (p := ref()) is not None}
+        return self.trained | alive
+
+
 class Pass(NamedTuple):
     loss: Any
     gradients: dict[str, Tensor]
     leaves: list[Tensor]  # One for each gradient. One with hooks comes once for each backward.
-    params: dict[str, Tensor]
+    used: Params
     has_hooks: bool
     used_float16: bool
     plates: dict[str, tuple[int, Tensor]]
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
     parts: tuple = ()  # If the loss is given as several, of which `loss` is the sum.
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self.used.by_name()
 
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and all_finite(list(self.gradients.values()))
@@ -103,7 +126,7 @@ def separate_pass(
         as_tensors(total(loss)),
         gradients,
         leaves,
-        collector.params,
+        Params.of(collector.params),
         bool(stash.hooks),
         policy.used_float16,
         {name: rows for name, rows in collector.plates.items() if name == plate},

@@ -82,6 +82,8 @@ class _Backward(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.autograd.grad:  # The loss may go on to assign to `.grad`.
+            self._stash.hold(t for t in args[1] if isinstance(t, Tensor) and t.is_leaf)
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **kwargs)
         outputs = upstream.tree_leaves(args[0])

@@ -10,6 +10,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import infer, poutine
+from pyro.contrib import gp
 from pyro.infer.autoguide import AutoNormal
 
 import pyro_amp
@@ -88,6 +89,10 @@ LOSSES = {
     ),
     "messenger": (infer.Trace_ELBO, ZOO["messenger_guide"]),
     "subclass": (Tempered, regression_case),
+    "frozen_kernel": (
+        lambda: infer.Trace_MMD(gp.kernels.RBF(1), num_particles=3, max_plate_nesting=1),
+        ZOO["eight_schools"],
+    ),
     "function": (lambda: by_hand, regression_case),
     "method": (lambda: infer.TraceEnum_ELBO().differentiable_loss, ZOO["enumerated_mixture"]),
 }
@@ -135,6 +140,31 @@ def test_a_changed_setting_counts_from_the_next_step(is_set_on_ours):
     found = run(regression_case, ours, between=change(ours if is_set_on_ours else wrapped))
     assert_same_run(found, run(regression_case, stock, between=change(stock)))
     assert ours.num_particles == wrapped.num_particles == 2
+
+
+@pytest.mark.parametrize("runner", [infer.SVI, SVI])
+def test_a_frozen_parameter_stays_itself(runner, c_backend):
+    def model():
+        gap = pyro.param("free", torch.tensor(0.0)) - pyro.param("frozen", torch.tensor(1.0))
+        pyro.factor("pull", -gap.square())
+
+    pyro_amp.materialize(model, no_guide)["frozen"].requires_grad_(False)
+    optim = pyro_amp.optim.SGD({"lr": 0.25})
+    svi = runner(model, no_guide, optim, AmpLoss(infer.Trace_ELBO(), compile="strict"))
+    assert [svi.step() for _ in range(4)] == pytest.approx([1, 1 / 4, 1 / 16, 1 / 64])
+    assert set(optim.optim_objs) <= set(store().values())
+
+
+def test_a_loss_that_assigns_gradients_itself(local_params):
+    class Signs(infer.Trace_ELBO):
+        def loss_and_grads(self, model, guide, *args):
+            loss, params = self.differentiable_loss(model, guide, *args), list(guide.parameters())
+            for param, grad in zip(params, torch.autograd.grad(loss, params)):
+                param.grad = 10 * grad.sign()
+            return loss.item()
+
+    expected = run(regression_case, Signs(), SVI)
+    assert_same_run(run(regression_case, AmpLoss(Signs(), compile="strict"), SVI), expected)
 
 
 def test_a_functions_closure_is_watched():

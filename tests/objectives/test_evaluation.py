@@ -1,5 +1,7 @@
 """`loss` and `differentiable_loss`, compiled, give what stock Pyro's do."""
 
+import random
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -78,6 +80,18 @@ def test_evaluation_under_a_handler_or_in_inference_mode():
             return [*losses, elbo.loss(*case[:2], *case.args)]
 
     both(work, AmpTraceELBO(compile="strict"))
+
+
+def test_a_model_that_cannot_be_compiled_gives_one_warning():
+    def model():
+        pyro.factor("f", -pyro.param("w", torch.ones(())) * random.random())
+
+    svi = SVI(model, no_guide, pyro_amp.optim.Adam({}), AmpTraceELBO(compile=True))
+    with pytest.warns(PyroAmpWarning, match="random") as caught:
+        losses = {
+            call() for _ in range(ORDINARY_CALLS + 2) for call in (svi.step, svi.evaluate_loss)
+        }
+    assert len(caught) == 1 and len(losses) == 2 * (ORDINARY_CALLS + 2)
 
 
 def test_evaluation_in_float16():
