@@ -17,8 +17,6 @@ from pyro_amp.train.fit.window import BLOCKS, Window
 from tests.helpers import no_guide, values
 from tests.train.fit.programs import MEAN, SD, Killed, X, estimate, kill_at, new_svi, rate
 
-pytestmark = pytest.mark.usefixtures("no_inductor")
-
 
 def outcome(svi):
     report = {**vars(svi.report), "seconds": 0, "compile_status": None}
@@ -39,6 +37,7 @@ def resumed(path, steps, kills, make, *args, **options):
     return outcomes[0]
 
 
+@pytest.mark.usefixtures("c_backend")
 class TestConvergence:
     @given(st.integers(0, 99), st.integers(1, 3), st.floats(-1, 1))
     def test_running_sums_give_the_statistics_of_the_samples(self, seed, size, slope):
@@ -105,6 +104,7 @@ class TestConvergence:
             svi.fit(3400, (X,), until_converged=True, **options)
 
 
+@pytest.mark.usefixtures("c_backend")
 class TestValidation:
     def test_ends_on_the_best_state_and_resumes_exactly(self, tmp_path):
         def make(seed=0):
@@ -144,6 +144,7 @@ class TestValidation:
 
 
 @pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+@pytest.mark.usefixtures("no_inductor")
 class TestRecovery:
     def test_changes_nothing_when_nothing_goes_wrong(self):
         expected = new_svi(guide=AutoNormal).fit(120, (X,))
