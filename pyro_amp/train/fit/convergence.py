@@ -123,5 +123,5 @@ class Convergence(Monitor):
         if report.reason == "num_steps":
             warn(
                 f"fit has not converged in {report.steps} steps: {memory.obstacle}. Raise "
-                "num_steps. Centring and scaling the data, or a higher rate, often saves many."
+                "num_steps. Centring and scaling the data often saves many."
             )
