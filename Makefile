@@ -8,9 +8,12 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example test test-all test-old-pyro test-newest-torch test-cell2location lint docs bench bench-cell2location cell2location
+.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-cell2location lint docs bench bench-cell2location cell2location
 
 example: $(READY)
+	$(RUN) examples/regression.py $(ARGS)
+
+example-vae: $(READY)
 	$(RUN) examples/mnist_vae.py $(ARGS)
 
 test: $(READY)

@@ -55,6 +55,7 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize(
     "command, expected",
     [
+        (["regression.py", "--steps", "20"], "times as fast"),
         (["float16_loop.py"], "late parameter"),
         (["per_sample_gradients.py"], "agree with a loop"),
         (["sharded.py"], "1 rank"),
