@@ -117,6 +117,7 @@ class _StateWriter(_Source):
         super().__init__()
         self._recording = recording
         self._inputs = {id(s) if isinstance(s, Tensor) else s for s in recording.sources}
+        self._tables: dict[int, str] = {}
         self._names: dict[Hashable, str] = {}  # By path or address, or for a tensor, its id.
 
     def write(self, args: tuple, host: Host) -> Callable[[tuple], tuple[list, list] | None]:
@@ -125,7 +126,9 @@ class _StateWriter(_Source):
             self.equal(self.call(settings), settings())
         tables = self.fetch(self.call(host.tables))
         for index, table in enumerate(host.tables()):
-            self.same(f"{tables}[{index}]", table)
+            # Another dict with the same contents will do.
+            self._tables[id(table)] = name = self.fetch(f"{tables}[{index}]")
+            self.require(f"len({name}) == {len(table)}")
         self._state()
         tensors = []
         for source in self._recording.sources:
@@ -163,21 +166,23 @@ class _StateWriter(_Source):
             )
             if address in recording.scratch or (address in written and is_unread):
                 continue
-            expression = link.form.format(self.constant(link.holder), self.constant(link.key))
+            holder = self._tables.get(id(link.holder)) or self.constant(link.holder)
+            expression = link.form.format(holder, self.constant(link.key))
             if isinstance(value, Tensor):
                 self._tensor(expression, value, id(value), address in written)
             elif link.form == FIELD and _is_equal_only_if_alike(value):
                 fields.setdefault(id(link.holder), (link.holder, {}))[1][link.key] = value
             elif not link.is_fixed:
                 self._value(expression, value, address)
-        for holder, values in fields.values():  # Most links, so they get the quickest test.
+        for owner, values in fields.values():  # Most links, so they get the quickest test.
             getter = itemgetter(*values)
-            self.equal(self.call(getter, f"{self.constant(holder)}.__dict__"), getter(values))
+            self.equal(self.call(getter, f"{self.constant(owner)}.__dict__"), getter(values))
         for source, link in recording.arithmetic.links.items():
             if source not in self._names:  # The run has not named it, but may have used it.
                 holder, key = self.constant(link.holder), self.constant(link.key)
                 self._names[source] = self.fetch(link.form.format(holder, key))
-        sized = [pair for pair in snapshot.sizes.values() if not isinstance(pair[0], tuple)]
+        sized = [pair for key, pair in snapshot.sizes.items() if key not in self._tables]
+        sized = [pair for pair in sized if not isinstance(pair[0], tuple)]
         containers = self.constant([container for container, _ in sized])
         self.equal(f"list(map(len, {containers}))", [size for _, size in sized])
         for container, copy in snapshot.copies.values():

@@ -357,3 +357,16 @@ def test_fit_checks_its_last_step_and_says_which_are_in_doubt(tmp_path):
 def test_under_the_profiler():
     with profile(with_stack=True):
         follows_stock(stepping(lambda: observe(1.0)), steps=3)
+
+
+def test_entering_a_scope_of_the_store_needs_no_new_recording():
+    def program(make):
+        svi, scope = make(observe), {"params": {}, "constraints": {}}
+
+        def step(index):
+            with pyro.get_param_store().scope(scope):
+                return svi.step(1.0)
+
+        return step
+
+    follows_stock(program, steps=30)
