@@ -76,7 +76,7 @@ def _run(is_ours: bool, fraction: float) -> dict:
 def _in_a_new_process(contender: str, fraction: float) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.pipeline", f"--fraction={fraction}", "--child"]
-        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"), folder)
+        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "PYRO_AMP_CACHE_DIR"), folder)
         subprocess.run(
             [*command, contender, f"{folder}/result"],
             env=os.environ | caches,
