@@ -1,6 +1,7 @@
 """cell2location's whole pipeline, stock and with `accelerate`, each in a process with no cache."""
 
 import argparse
+import ctypes
 import json
 import os
 import re
@@ -25,6 +26,7 @@ def _resident_bytes(field: str) -> int:
 
 def _measured(call) -> tuple[float, int]:
     """Seconds, and the most memory added."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that training has freed would be used unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets this process's peak.
     before, start = _resident_bytes("VmRSS"), time.perf_counter()
     call()
