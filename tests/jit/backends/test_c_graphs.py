@@ -43,6 +43,8 @@ NEW = [
 WRITES = [
     lambda x, y: x.add_(y),
     lambda x, y: x.mul_(0.5),
+    lambda x, y: x.mul_(1),
+    lambda x, y: x.fill_(2),
     lambda x, y: x.copy_(y),
     lambda x, y: x.t().sub_(y),
     lambda x, y: x[2:].lerp_(y[:-2], 0.3),
@@ -61,9 +63,9 @@ def random_function(seed):
 
     def function():
         choose, pool = random.Random(seed).choice, list(inputs)
-        for _ in range(12):
+        for _ in range(14):
             x, y = (choose(VIEWS)(choose(pool)) for _ in range(2))
-            if choose([True, True, False]):
+            if choose([True, True, True, False, False]):
                 pool.append(choose(NEW)(x, y))
             else:
                 target = choose(pool)

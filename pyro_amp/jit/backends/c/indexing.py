@@ -153,6 +153,15 @@ def _pad(b: Builder, out: View, x: View, widths: Sequence[int], number: float) -
     return target
 
 
+@rule("repeat")
+def _repeat(b: Builder, out: View, x: View, times: Sequence[int]) -> View:
+    x = x.insert(0, (1,) * (len(times) - len(x.shape)))
+    for dim in reversed(range(len(times))):
+        x = x.insert(dim, (times[dim],))
+    tiles = b.store(b.new(x.shape, x.dtype), x)
+    return tiles.laid_out(out.shape, tiles.stride[1::2])
+
+
 @rule("flip")
 def _flip(b: Builder, out: View, x: View, dims: Sequence[int]) -> View:
     for dim in dims if x.shape else ():

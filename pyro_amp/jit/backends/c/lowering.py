@@ -54,14 +54,14 @@ def obstacle(graph: Graph) -> str | None:
 class Lowering:
     """Gives `operations` and `effects` as steps.
 
-    A result that is never changed is not stored under its own number. It stays where its
-    statement left it, which may be a constant, another value, or fewer elements than it has.
+    A result is not stored under its own number until torch or a partial write needs it there. It
+    stays where its statement left it: a constant, another value, or fewer elements than it has.
     """
 
     def __init__(self, graph: Graph, lanes: int) -> None:
         written = {memory for op in (*graph.operations, *graph.effects) for memory in op.writes}
         self.builder = Builder(written, lanes)
-        self._in_own_place = written | {value.memory for value in graph.outputs}
+        self._outside = {value.memory for value in (*graph.inputs, *graph.outputs)}
         # Two inputs may be one tensor, so even one that is never written to can change.
         self._changing = written | {value.memory for value in graph.inputs}
         self._stand_ins: dict[int, tuple[View, View]] = {}  # By memory: its layout, and where.
@@ -72,7 +72,7 @@ class Lowering:
             self._check(*check, check.flag)
         operations += self.builder.take_steps()
         effects = self._lower_all(graph.effects)
-        needed = {value.memory for value in (*graph.inputs, *graph.outputs)}
+        needed = set(self._outside)
         self.effects = _without_dead(effects, needed)
         self.operations = _without_dead(operations, needed)
 
@@ -100,6 +100,8 @@ class Lowering:
                 raise Unsupported
             if op.writes and (len(results) != 1 or op.writes != {results[0].memory}):
                 raise Unsupported
+            if op.writes and (rule is not None or not self._is_whole(View.of(results[0]))):
+                self._settle(op.writes)
             given = {**defaults, **dict(zip(defaults, op.args)), **op.kwargs}
             arguments = {key: map_leaves(Value, self._read, item) for key, item in given.items()}
             if rule is None and len(results) != 1:
@@ -112,12 +114,27 @@ class Lowering:
             self._define(View.of(value), self.builder.cast(view, value.dtype).fit(value.shape))
 
     def _define(self, value: View, source: View) -> None:
-        if value.memory in self._in_own_place:
+        if value.memory in self._outside or source == value or not self._is_whole(value):
             self.builder.store(value, source)
         else:
             is_changing = source.memory in self._changing
             stand_in = self.builder.copy(source) if is_changing else source
             self._stand_ins[value.memory] = value, stand_in
+            self._stored.discard(value.memory)
+
+    def _is_whole(self, view: View) -> bool:
+        return view == self.roots[view.memory]
+
+    def _store(self, memory: int) -> None:
+        if memory not in self._stored:
+            self._stored.add(memory)
+            self.builder.store(*self._stand_ins[memory])
+
+    def _settle(self, memories: Iterable[int]) -> None:
+        """From now on, these are in their own places alone."""
+        for memory in sorted(filter(self._stand_ins.__contains__, memories)):
+            self._store(memory)
+            del self._stand_ins[memory]
 
     def _read(self, value: Value, keep_strides: bool = False) -> View:
         view = View.of(value)
@@ -128,12 +145,11 @@ class Lowering:
                 return found
             if all(n == 1 or a == b for n, a, b in zip(view.shape, view.stride, found.stride)):
                 return found._replace(stride=view.stride)
-        if value.memory not in self._stored:
-            self._stored.add(value.memory)
-            self.builder.store(*self._stand_ins[value.memory])
+        self._store(value.memory)
         return view
 
     def _leave_to_torch(self, op: Operation, new: list[Value]) -> None:
+        self._settle(op.writes)
         places = {value: self._read(value, keep_strides=True) for value in op.operands}
         reads = list(places.values())
         places.update((value, View.of(value)) for value in new)

@@ -16,7 +16,7 @@ from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
 RULES: dict[str, Callable] = {}
-_LONGEST_RUNNING_SUM = 32
+_MOST_RUNNING_TERMS = 2**14  # Each running sum is added up anew.
 Dims = Sequence[int] | int | None
 
 
@@ -108,6 +108,11 @@ rule("max", "amax", "any", "any.dim", "any.dims")(_reduction("max"))
 rule("min", "amin", "all", "all.dim", "all.dims")(_reduction("min"))
 
 
+@rule("count_nonzero", "count_nonzero.dim_IntList")
+def _count_nonzero(b: Builder, out: View, x: View, dims: Dims) -> View:
+    return _sum(b, out, b.cast(x, torch.bool), dims)
+
+
 @rule("mean", "mean.dim")
 def _mean(b: Builder, out: View, x: View, *options: Any) -> View:
     return b.map("{0} / {1}", out.dtype, _sum(b, out, x, *options), x.size // out.size)
@@ -141,7 +146,7 @@ def _norm(b: Builder, out: View, x: View, order: float, dims: Dims, *_: Any) -> 
 
 @rule("cumsum")
 def _running_sum(b: Builder, out: View, x: View, dim: int, _: Any) -> View:
-    if not x.shape or x.shape[dim] > _LONGEST_RUNNING_SUM or x.size > _LONGEST_RUNNING_SUM**2:
+    if not x.shape or x.size * x.shape[dim] > _MOST_RUNNING_TERMS:
         raise Unsupported
     (dim,) = dimensions(x, dim)
     terms = x.insert(dim, (x.shape[dim],))
