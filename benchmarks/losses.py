@@ -81,7 +81,7 @@ def programs() -> None:
             rows.append([name, duration(step["stock"]), *_cells(figures[-1]), backend])
     rows.append(["median", "", *_cells(list(map(statistics.median, zip(*figures)))), ""])
     table(
-        "Programs in the styles of Pyro's examples: one thread, an empty cache, break-even in steps",
+        "Programs like Pyro's examples: one thread, an empty cache, break-even in steps",
         ["program", "stock step", "first steps", "long run"]
         + ["break-even, first steps", "break-even, long run", "back end"],
         rows,
@@ -100,7 +100,7 @@ def _location(x: torch.Tensor) -> None:
 
 def _censored(x: torch.Tensor) -> None:
     """A draw decides how many rows count, so hardly two steps have the same shapes."""
-    _location(x[torch.rand(len(x)) < torch.rand(())])
+    _location(x[torch.rand(len(x)) < 0.1 + torch.rand(()) / 2])
 
 
 def _whole_runs(model: Callable, batches: list[torch.Tensor]) -> list[str]:

@@ -41,8 +41,6 @@ class CompiledValue(Jit):
             return self._evaluate(call)
         loss, used = self(call.model, call.guide, call, torch.is_grad_enabled())
         compiling.report_params(used.by_name() if self.reason is None else {})
-        if any(jit.tiers.calls for jit in self._trainers):  # The next step needs the room.
-            self.release_memory()
         return loss
 
     def _value_and_params(self, model: Any, guide: Any, call: LossCall, grad_mode: bool) -> tuple:

@@ -102,7 +102,6 @@ class Objective:
         if upstream.any_autocast_enabled():
             with without_autocast():
                 return self.value(call)
-        self._jit.release_memory()
         return as_floats(self._values.value(call) if call.elbo.compile else self._value(call))
 
     def tensor(self, call: LossCall) -> Tensor:
@@ -110,7 +109,6 @@ class Objective:
         if upstream.any_autocast_enabled():
             with without_autocast():
                 return self.tensor(call)
-        self._jit.release_memory()
         if not call.elbo.compile:
             return self._differentiable(call)
         if torch.is_grad_enabled() or upstream.is_transforming():
@@ -125,6 +123,8 @@ class Objective:
             return self._evaluate(call, call.differentiable)
 
     def _evaluate(self, call: LossCall, attempt: Callable[[Policy, Any], Any]) -> Any:
+        self._jit.release_memory()
+        self._gradients.release_memory()
         if not _may_use_float16(call):
             return attempt(call.policy(), self._advise)
         with Sandbox() as sandbox, call.surviving_float16() as policy:
