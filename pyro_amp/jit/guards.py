@@ -190,6 +190,8 @@ class _StateWriter(_Source):
                 self.require(self.call(same_contents, *map(self.constant, (container, copy))))
             elif id(container) not in self._names:
                 self._value(self.constant(container), container, None)
+        for table, keys in snapshot.orders.values():
+            self.equal(f"list({self.constant(table)})", keys)
         for function, held in snapshot.caches:
             self.constant(held)  # Alive, so that their ids stay theirs.
             self.equal(self.call(referents, self.constant(function)), set(map(id, held)))
@@ -199,6 +201,8 @@ class _StateWriter(_Source):
             self._tensor(expression, value, source)
         elif source in self._recording.arithmetic.sources:
             self._names[source] = self.fetch(expression)
+        elif isinstance(value, np.void):  # A row of a structured array, which can change.
+            self.equal(f"{expression}.tobytes()", value.tobytes())
         elif isinstance(value, np.ndarray):
             name = self._names[id(value)] = self.fetch(expression)
             self.equal(

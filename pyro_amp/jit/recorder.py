@@ -118,7 +118,11 @@ class Recorder(upstream.DispatchMode):
             )
         with self.paused(), upstream.without_function_modes():
             literal = self._from_python(tensor.detach().clone())
-            self.check(self._record(aten.eq.Tensor, (tensor, literal), {}), True)
+            if literal.isnan().any():
+                exact = {"rtol": 0.0, "atol": 0.0, "equal_nan": True}
+                self.check(self._record(aten.isclose.default, (tensor, literal), exact), True)
+            else:
+                self.check(self._record(aten.eq.Tensor, (tensor, literal), {}), True)
         return literal
 
     def copy_of(self, value: Value) -> Value:
@@ -147,7 +151,13 @@ class Recorder(upstream.DispatchMode):
         with upstream.without_function_modes():
             if self.is_paused:
                 return func(*args, **(kwargs or {}))
-            return self._dispatch(func, args, kwargs or {})
+            try:
+                return self._dispatch(func, args, kwargs or {})
+            except (RuntimeError, IndexError, ValueError):
+                # Should the function catch it, it goes on in a way that these values decided.
+                if func is not upstream.check_linalg_errors:
+                    self.refuse(f"the model catches an error of {func}", "Test with `if` instead.")
+                raise
 
     def _dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if func.namespace == "profiler":
@@ -160,8 +170,9 @@ class Recorder(upstream.DispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             return self._tell_python(func, args, kwargs)
         if func is upstream.check_linalg_errors:
-            func(*args, **kwargs)
-            return self.check(args[0], 0)
+            has_failed = self._record(aten.any.default, (args[0],), {})
+            self.check(has_failed, bool(has_failed))
+            return func(*args, **kwargs)
         if func is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
             return self._dropout(*args[:2])
         if func in _RANDOM_LIKE:  # Only the shape is needed, so the draw need not wait.

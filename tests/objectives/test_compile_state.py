@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import operator
 import sys
 import threading
 import types
@@ -207,7 +208,47 @@ def _thread_local(monkeypatch):
     return lambda: local.scale, functools.partial(setattr, local, "scale")
 
 
-@pytest.mark.parametrize("place", [_imported, _cached, _weak, _reloaded, _thread_local])
+def _matched(monkeypatch):
+    def read():
+        match config:
+            case Config(scale=found):
+                return found
+
+    config = Config(1.0)
+    return read, functools.partial(setattr, config, "scale")
+
+
+def _getter(monkeypatch):
+    config, get = Config(1.0), operator.attrgetter("scale")
+    return lambda: get(config), functools.partial(setattr, config, "scale")
+
+
+def _view(monkeypatch):
+    table = {"scale": 1.0}
+    proxy, view = types.MappingProxyType(table), table.values()
+    return lambda: proxy["scale"] + sum(view), functools.partial(table.__setitem__, "scale")
+
+
+def _order(monkeypatch):
+    def rotate(scale):
+        table[key] = table.pop(key := next(iter(table)))
+
+    table = {"a": 1.0, "b": 2.0, "c": 3.0}
+    return lambda: list(table.values())[0], rotate
+
+
+def _in_arrays(monkeypatch):
+    def change(scale):
+        objects[0].scale = row["scale"] = scale
+
+    objects, row = np.array([Config(1.0)]), np.ones(1, [("scale", float)])[0]
+    return lambda: objects[0].scale * float(row["scale"]), change
+
+
+PLACES = [_imported, _cached, _weak, _reloaded, _thread_local, _matched, _getter, _view, _order]
+
+
+@pytest.mark.parametrize("place", [*PLACES, _in_arrays])
 def test_state_behind_an_indirection_shows_at_once(place, monkeypatch):
     def program(make):
         read, change = place(monkeypatch)
@@ -370,3 +411,31 @@ def test_entering_a_scope_of_the_store_needs_no_new_recording():
         return step
 
     follows_stock(program, steps=30)
+
+
+def test_a_failed_factorisation_that_is_caught_is_a_branch():
+    def model(matrix):
+        try:
+            observe(torch.linalg.cholesky(matrix).sum())
+        except torch.linalg.LinAlgError:
+            observe(5.0)
+
+    follows_stock(stepping(model, lambda index: (torch.ones(2, 2) + torch.eye(2) * (index % 3),)))
+
+
+def test_another_error_that_is_caught_is_refused():
+    def model(rows):
+        try:
+            observe(torch.ones(2)[rows].sum())
+        except IndexError:
+            observe(5.0)
+
+    with pytest.warns(PyroAmpWarning, match="catches an error"):
+        follows_stock(stepping(model, lambda index: (torch.tensor([2 - index % 3]),)), compile=True)
+
+
+def test_a_nan_that_python_reads():
+    def model(x):
+        observe(2.0 if math.isnan(x.item()) else 1.0)
+
+    follows_stock(stepping(model, lambda index: (torch.tensor(math.nan if index < 9 else 1.0),)))

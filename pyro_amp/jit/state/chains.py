@@ -11,6 +11,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+ANY_NAME = "*"  # Among loose names: the line may read attributes that it does not spell out.
 _SILENT = {"CACHE", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"}
 _KINDS = {
     **dict.fromkeys(["LOAD_GLOBAL", "LOAD_NAME"], "global"),
@@ -23,6 +24,7 @@ _KINDS = {
     "CALL": "call",
     "IMPORT_NAME": "import",
     "LOAD_DEREF": "local",
+    "MATCH_CLASS": "match",
     "STORE_DEREF": "set shared",
     "STORE_FAST": "set local",
 }
@@ -120,6 +122,8 @@ def lines_of(code: CodeType, file: str) -> dict[int | None, Line]:
             line.chains.append(Chain(token._replace(kind="global"), [], Use.OVERWRITTEN))
         elif token.kind in ("attribute", "set attribute", "other name"):
             line.loose_names.add(token.value)
+        elif token.kind == "match":
+            line.loose_names.add(ANY_NAME)
         elif token.kind == "import":
             line.imports.add(token.value)
         at += 1

@@ -6,6 +6,7 @@ import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from types import CodeType, FrameType, ModuleType
 from typing import Any, Self
 
@@ -15,11 +16,12 @@ from torch import Tensor
 from pyro_amp._internal.warnings import is_library
 from pyro_amp.jit import structure
 from pyro_amp.jit.numbers import Number
-from pyro_amp.jit.state.chains import Chain, Use, lines_of
+from pyro_amp.jit.state.chains import ANY_NAME, Chain, Use, lines_of
 from pyro_amp.jit.state.links import ITEM, MISSING, PLAIN, Link, attribute_links
 
 CONTAINERS = (dict, list, tuple, deque, set, frozenset, bytearray, array, np.ndarray)
-_REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter", "asdict"}
+_REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__"}
+_REFLECTION |= {"asdict", "astuple", "deepcopy"}
 _ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype"}
 
 
@@ -100,6 +102,7 @@ class Observer:
         if event == "line" and (line := lines_of(code, code.co_filename).get(frame.f_lineno)):
             where = f"{code.co_filename}:{frame.f_lineno}"
             self.loose_names |= line.loose_names
+            self.uses_reflection |= ANY_NAME in line.loose_names
             for chain in line.chains:
                 self._follow(chain, frame, where, line.loose_names)
             for name in line.imports:
@@ -172,6 +175,7 @@ class Observer:
     def _hand_on(self, value: Any, where: str, loose_names: set[str]) -> None:
         if _is_leaf(value):
             return
+        self.uses_reflection |= value is attrgetter or isinstance(value, attrgetter)
         for name in loose_names:  # `self.count += 1` is about to change it.
             for link in attribute_links(value, name, self.is_opaque(value)):
                 self.first_value(link)

@@ -9,7 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from enum import IntEnum
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -32,7 +39,12 @@ from pyro_amp.jit.state.observer import CONTAINERS, Observer
 
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_CACHED_FUNCTION = type(functools.cache(len))
+# These show what they hold to the garbage collector alone.
+_WINDOWS = (
+    type(functools.cache(len)),
+    MappingProxyType,
+    *map(type, ({}.keys(), {}.values(), {}.items())),
+)
 # What objects that are written in C refer to.
 _HIDDEN: dict[Any, tuple[str, tuple[str, ...]]] = {
     MethodType: (ATTRIBUTE, ("__self__", "__func__")),
@@ -66,7 +78,8 @@ class Snapshot:
         self.links: dict[Hashable, tuple[Link, Any]] = {}  # By address, each with its value.
         self.sizes: dict[int, tuple[Any, int]] = {}  # Containers, and the `vars` of objects.
         self.copies: dict[int, tuple[Any, Any]] = {}  # Containers that are compared whole.
-        self.caches: list[tuple[Any, list]] = []  # Cached functions, with what they hold.
+        self.orders: dict[int, tuple[dict, list]] = {}  # Dicts that the user may go through.
+        self.caches: list[tuple[Any, list]] = []  # Cached functions and views, with what they hold.
         self.used_by_user: set[Hashable] = set()  # Addresses.
         self.reads_opaque = False
         self._observer, self._ignored = observer, ignored
@@ -138,6 +151,10 @@ class Snapshot:
                 self.sizes[id(container)] = container, len(container)
             return
         contents = self._observer.contents(container)
+        if isinstance(contents, np.ndarray) and contents.dtype == object:
+            self._pending += [(item, depth, where) for item in contents.flat]
+        if isinstance(contents, dict) and len(contents) > 1 and depth is Depth.BY_USER:
+            self.orders[id(container)] = container, list(contents)
         items = contents.values() if isinstance(contents, dict) else contents
         has_keys = isinstance(container, dict | list | tuple | deque)
         if not has_keys or (len(items) > _FEW_ITEMS and all(isinstance(v, PLAIN) for v in items)):
@@ -171,9 +188,9 @@ class Snapshot:
             for key in keys if isinstance(value, hiding) else ():
                 if not isinstance(getattr(value, "__self__", None), ModuleType):
                     self._note(Link(value, form, key), depth, where)
-        if kind is _CACHED_FUNCTION and depth:
+        if isinstance(value, _WINDOWS) and depth:
             self.caches.append((value, held := gc.get_referents(value)))
-            self._pending += [(item, Depth.BY_LIBRARY, where) for item in held]
+            self._pending += [(item, depth, where) for item in held]
         if is_code and _is_library_code(value):
             return
         fields = getattr(value, "__dict__", None)
@@ -202,11 +219,13 @@ class Snapshot:
             return None
         if observer.uses_reflection and not name.startswith("__"):
             return Depth.BY_LIBRARY
+        if classes[0] is SimpleNamespace:  # Its `==` and `repr` read every field, in C.
+            return Depth.NAMED
         if name not in self._library_names or name in ("__dict__", "__weakref__"):
             return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
-        is_shared = is_users or classes[0].__module__ in ("types", "argparse")
+        is_shared = is_users or classes[0].__module__ == "argparse"
         return Depth.BY_LIBRARY if is_its_own or name[0] == "_" or not is_shared else Depth.NAMED
 
     def changed_links(self) -> list[tuple[Link, Any, Any]]:
