@@ -105,7 +105,7 @@ def _censored(x: torch.Tensor) -> None:
 
 def _whole_runs(model: Callable, batches: list[torch.Tensor]) -> list[str]:
     """Both runs in turns, from nothing, so that every capture and check counts."""
-    scopes, seconds = [{"params": {}, "constraints": {}} for _ in range(2)], [0.0, 0.0]
+    scopes, seconds = [{"params": {}, "constraints": {}} for _ in range(2)], []
     programs = [Program(model, AutoNormal(model), ()) for _ in range(2)]
     runs = [_svi(programs[0]), _svi(programs[1], programs[1].our_loss(compile=True))]
     for start in range(0, len(batches), 100):
@@ -114,8 +114,10 @@ def _whole_runs(model: Callable, batches: list[torch.Tensor]) -> list[str]:
                 began = time.perf_counter()
                 for batch in batches[start : start + 100]:
                     svi.step(batch)
-                seconds[index] += time.perf_counter() - began
-    return [str(len(batches)), duration(seconds[0]), f"{seconds[0] / seconds[1]:.2f}x"]
+                seconds.append(time.perf_counter() - began)
+    stock, ours, half = seconds[::2], seconds[1::2], len(seconds) // 4
+    ratios = [f"{sum(stock[start:]) / sum(ours[start:]):.2f}x" for start in (0, half)]
+    return [str(len(batches)), duration(sum(stock)), *ratios]
 
 
 def changing_shapes() -> None:
@@ -126,7 +128,7 @@ def changing_shapes() -> None:
         missing = _whole_runs(_censored, [torch.randn(5000)] * 3000)
     table(
         "Whole runs whose shapes change: one thread, an empty cache",
-        ["run", "steps", "stock", "ours"],
+        ["run", "steps", "stock", "ours", "ours, second half"],
         [["thirty batch sizes", *sizes], ["another shape in every step", *missing]],
     )
 

@@ -21,7 +21,7 @@ from pyro_amp.objectives.separate import MutingStash, Params, Pass, separate_pas
 from pyro_amp.precision.policy import Policy
 
 Evaluate = Callable[[LossCall], Any]  # The ordinary way.
-ORDINARY_CALLS = 8  # About what a capture costs, so that a few calls never pay for one.
+ORDINARY_CALLS = 32  # About what a capture costs, so that a few calls never pay for one.
 
 
 class CompiledValue(Jit):
