@@ -23,6 +23,7 @@ from torch import nn
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.distributed import DistributedSVI, shard
 from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
+from pyro_amp.train.fit import convergence
 from tests.helpers import no_guide, store, values
 
 SCENARIOS = {}
@@ -372,13 +373,14 @@ def fit_converges_and_resumes(folder):
         svi.fit(steps, (y,), until_converged=True, progress=False, **options)
         return svi.report.reason, svi.report.steps, values()
 
+    convergence._FIRST_BLOCK = 7  # Short windows: each step takes several collectives.
     y, mean, path = shard(Y), Y.sum() / 15, folder / "converged.pt"
-    expected = run(20_000)
+    expected = run(3000)
     exact = {"AutoDelta.mean": mean, "AutoDelta.level": (y + mean) / 2}
     torch.testing.assert_close(expected[2], exact, rtol=0, atol=0.02)
     with pytest.warns(PyroAmpWarning, match="not converged"):
-        run(1500, checkpoint=path)
-    reason, *rest = run(20_000, checkpoint=path)
+        run(300, checkpoint=path)
+    reason, *rest = run(3000, checkpoint=path)
     assert reason == expected[0] == "converged"
     torch.testing.assert_close(rest, expected[1:], rtol=0, atol=0)
 
