@@ -20,7 +20,7 @@ MOST_PROGRAMS = 64
 # A capture costs about thirty ordinary calls, so captures are rationed. Calls earn more of them.
 CAPTURES_AT_ONCE, COST_OF_A_NEW_SHAPE = 12, 0.2
 EARNED_COMPILED, EARNED_ORDINARY = 1 / 50, 1 / 2000
-# A check costs about two. The longest gaps keep that to a few per cent of the time.
+# A check costs about three. The longest gaps keep that to a few per cent of the time.
 FIRST_CHECK, CHECK_GROWTH = 2, 4
 GAP_IN_REPLAY, GAP_IF_HEAVY, LONGEST_GAP, HEAVY_ELEMENTS = 256, 1024, 16_384, 10_000
 _FLAGGED = object()

@@ -40,7 +40,7 @@ from pyro_amp.jit.state.observer import CONTAINERS, Observer
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # These show what they hold to the garbage collector alone.
-_WINDOWS = (
+_WINDOWS: tuple[type, ...] = (
     type(functools.cache(len)),
     MappingProxyType,
     *map(type, ({}.keys(), {}.values(), {}.items())),
