@@ -30,6 +30,7 @@ class Host(NamedTuple):
     # Machinery, of which only what the user's own lines name is watched.
     is_opaque: Callable[[Any], bool] = logging.Logger.__instancecheck__
     bookkeeping: Collection[str] = ()  # Attributes in which it takes notes during a call.
+    differentiates_later: bool = False  # Whether a `backward` may start from what a call stores.
 
     def snapshot(self, observer: Observer, args: tuple) -> Snapshot:
         given = structure.leaves("args", args).values()
@@ -100,6 +101,12 @@ def record(
             raise host_randomness(None)
     if refusal := run.recorder.refusal or changes.refusal:
         raise refusal
+    if host.differentiates_later and changes.attached:
+        raise Refusal(
+            f"the model leaves something in {snapshot.label(changes.attached[0])!r} that may carry "
+            "gradients, which a graph would lose",
+            "Add a penalty with pyro.factor, and store only detached tensors.",
+        )
     after = structure.leaves("args", given)
     if list(map(id, before.values())) != list(map(id, after.values())):
         raise Refusal("the model changes a list or dict among its arguments", "Change a copy.")

@@ -58,7 +58,8 @@ class CompiledGradients(Jit):
     """`differentiable_loss`: the graph gives the gradients too, and autograd hands them on."""
 
     def __init__(self, evaluate: Evaluate, inspect: Inspector) -> None:
-        super().__init__(self._pass, compiling.PYRO, must_be_finite=True)
+        host = compiling.PYRO._replace(differentiates_later=True)
+        super().__init__(self._pass, host, must_be_finite=True)
         self._evaluate, self._inspect = evaluate, inspect
 
     def tensor(self, call: LossCall, may_use_float16: bool) -> Any:

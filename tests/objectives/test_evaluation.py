@@ -201,3 +201,27 @@ def test_gradients_reach_a_network_outside_the_model():
     with pytest.warns(PyroAmpWarning, match="gradients from outside") as caught:
         both(work, AmpTraceELBO(compile=True))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("keeps_object", [False, True])
+def test_what_a_guide_stores_keeps_its_gradients(keeps_object):
+    class Guide(nn.Module):
+        def forward(self):
+            loc = 2 * pyro.param("loc", torch.tensor(1.0))
+            self.kept = dist.Normal(loc, 1.0) if keeps_object else loc
+            pyro.sample("z", dist.Normal(loc, 1.0))
+
+    def model():
+        pyro.sample("z", dist.Normal(0.0, 1.0))
+
+    def work(elbo):
+        guide, gradients = Guide(), []
+        for _ in range(3):
+            loss = elbo.differentiable_loss(model, guide)
+            penalty = (guide.kept.mean if keeps_object else guide.kept) ** 2
+            gradients += torch.autograd.grad(loss + penalty, list(store().values()))
+        return gradients
+
+    with pytest.warns(PyroAmpWarning, match="'kept' that may carry gradients") as caught:
+        both(work, AmpTraceELBO(compile=True))
+    assert len(caught) == 1

@@ -16,6 +16,7 @@ class Changes(NamedTuple):
     writes: list[tuple[Link, Any]]  # Of tensors and plain values, which each run repeats.
     scratch: list[Link]  # Where it leaves other objects, which only an ordinary run renews.
     refusal: Refusal | None
+    attached: list[Link]  # Where it leaves what may lead the user's `backward` to a parameter.
 
 
 def same_contents(container: Any, copy: Any) -> bool:
@@ -40,11 +41,18 @@ def _can_be_redone(value: Any) -> bool:
     return all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves)
 
 
+def _has_history(value: Any) -> bool:
+    leaves = structure.leaves("", value).values()
+    return any(isinstance(leaf, Tensor) and not leaf.is_leaf for leaf in leaves)
+
+
 def take_back(snapshot: Snapshot, observer: Observer) -> Changes:
     """Put everything back as it was before the run."""
-    writes, scratch, lost = [], [], []
+    writes, scratch, lost, attached = [], [], [], []
     for link, old, new in snapshot.changed_links():
         is_users = link.address in snapshot.used_by_user
+        if _has_history(new) or (is_users and not _can_be_redone(new)):
+            attached.append(link)
         if is_users and new is not MISSING and _can_be_redone(new):
             writes.append((link, new))
         elif (
@@ -64,10 +72,10 @@ def take_back(snapshot: Snapshot, observer: Observer) -> Changes:
     for link, old, _ in snapshot.changed_links():
         link.write(old)
     if not lost:
-        return Changes(writes, scratch, None)
+        return Changes(writes, scratch, None, attached)
     refusal = Refusal(
         f"the model changes Python state, {snapshot.label(lost[-1])!r}, each time it runs",
         "Change it in the training loop instead.",
         snapshot.lines.get(id(lost[-1])),
     )
-    return Changes(writes, scratch, refusal)
+    return Changes(writes, scratch, refusal, attached)
