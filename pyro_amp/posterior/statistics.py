@@ -26,6 +26,12 @@ def _sorted_rows(rows: Tensor) -> Tensor:
     return rows
 
 
+def _row_norms(rows: Tensor) -> Tensor:
+    """Scaled in place first, since squares overflow long before a norm does."""
+    scale = rows.abs().amax(1).clamp_min(torch.finfo(rows.dtype).tiny)
+    return rows.div_(scale[:, None]).square_().sum(1).sqrt() * scale
+
+
 class _Window:
     """For each element, the draws that rank nearest to one quantile, and how many rank below.
 
@@ -62,7 +68,7 @@ class _Window:
         rank = self._level * (seen - 1)
         pair = self._below.new_tensor([math.floor(rank), math.ceil(rank)]) - self._below
         low, high = self._draws.gather(1, pair.clamp(0, self._draws.shape[1] - 1)).unbind(1)
-        return low.lerp(high, rank % 1).where(low != high, low)
+        return low.lerp(high, rank % 1).where(low.isfinite() & high.isfinite(), low + high)
 
 
 class RunningStatistics:
@@ -72,7 +78,9 @@ class RunningStatistics:
         like = like.to(torch.float64 if like.dtype is torch.float64 else torch.float32)
         self._buffer = like.new_empty(min(count, BUFFERED_DRAWS), len(like))
         self._windows = [_Window(level, count, like) for level in levels]
-        self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
+        self._mean = torch.zeros_like(like)
+        self._norm = torch.zeros_like(like)  # Of the deviations from the mean.
+        self._has_nan = torch.zeros_like(like, dtype=torch.bool)
         self._filled = self._seen = 0
 
     def add(self, draws: Tensor) -> None:
@@ -90,12 +98,15 @@ class RunningStatistics:
             new = self._buffer[:added, rows].T.contiguous()
             for window in self._windows:
                 window.merge(rows, new, seen)
-            mean = new[:, 0] + (new - new[:, :1]).mean(1)  # Exact for a constant.
+            self._has_nan[rows] |= new.amax(1).isnan()
+            origin = new[:, 0].nan_to_num(0, 0, 0)
+            mean = origin + (new - origin[:, None]).mean(1)  # Exact for a constant.
             shift = mean - self._mean[rows]  # Chan's rule for joining two samples.
-            self._squares[rows] += (new - mean[:, None]).square_().sum(1)
-            if seen:
-                self._squares[rows] += shift.square() * (seen * added / (seen + added))
-            self._mean[rows] += shift * (added / (seen + added))
+            between = shift * math.sqrt(seen * added / (seen + added))
+            self._norm[rows] = self._norm[rows].hypot(
+                _row_norms(new - mean[:, None]).hypot(between)
+            )
+            self._mean[rows] += (shift * (added / (seen + added))).where(shift.isfinite(), mean)
         self._seen, self._filled = seen + added, 0
 
     def result(self) -> SiteSummary:
@@ -104,5 +115,5 @@ class RunningStatistics:
         quantiles = self._mean.new_empty(len(self._windows), len(self._mean))
         for row, window in zip(quantiles, self._windows):
             row.copy_(window.quantile(self._seen))
-        sd = (self._squares / (self._seen - 1)).sqrt()
-        return SiteSummary(self._mean, sd, quantiles.masked_fill(self._mean.isnan(), math.nan))
+        sd = (self._norm / math.sqrt(self._seen - 1)).where(self._mean.isfinite(), math.nan)
+        return SiteSummary(self._mean, sd, quantiles.masked_fill(self._has_nan, math.nan))

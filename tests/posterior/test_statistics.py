@@ -58,3 +58,19 @@ def test_a_nan_spoils_only_its_own_element():
     draws[700, 0] = math.nan
     mean, sd, quantiles = streamed(draws, [0.05], 100)
     assert torch.stack([mean, sd, *quantiles]).isnan().tolist() == [[True, False]] * 3
+
+
+def test_infinite_and_huge_draws():
+    draws = torch.randn(600, 4)
+    draws[0, 0], draws[300, 1], draws[5, 2], draws[400, 2] = (
+        math.inf,
+        -math.inf,
+        math.inf,
+        -math.inf,
+    )
+    draws[:, 3] *= 1e25
+    mean, sd, quantiles = streamed(draws, [0.05, 0.95], 100)
+    exact = draws.double()
+    expected = exact.mean(0), exact.std(0), exact.quantile(exact.new_tensor([0.05, 0.95]), 0)
+    for ours, theirs in zip((mean, sd, quantiles), expected):
+        torch.testing.assert_close(ours.double(), theirs, rtol=1e-4, atol=0, equal_nan=True)
