@@ -98,9 +98,11 @@ class _Validations(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.results: list[tuple[str | None, Tensor]] = []
+        self._caller = user_line()  # No part of the draw: a result must not depend on it.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is validate_all:
-            self.results.append((user_line(), args[0].all()))
+            line = user_line()
+            self.results.append((None if line == self._caller else line, args[0].all()))
             return True
         return func(*args, **(kwargs or {}))

@@ -25,8 +25,9 @@ _BRANCHES = (
 def _require_valid(tests: Iterable[tuple[str | None, Tensor]]) -> None:
     for line, holds in tests:
         if not holds.all():
+            which = f"the distribution at {line}" if line else "a distribution"
             raise ValueError(
-                f"In some draws, the distribution at {line} gets an argument outside its "
+                f"In some draws, {which} gets an argument outside its "
                 "support. Constrain what it is given; compile=False shows Pyro's own message."
             )
 

@@ -312,3 +312,16 @@ def test_arviz_reads_the_draws():
     assert arviz.summary(dataset, kind="stats").loc["offset[7]", "sd"] == pytest.approx(
         0.1, rel=0.2
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_calling_line_is_no_part_of_a_draw():
+    def model():
+        pyro.sample("z", dist.Normal(0.0, 1.0))
+
+    guide = AutoNormal(model)
+    guide()
+    predictive = Predictive(model, guide=guide, num_samples=50, return_sites=["z"])
+    first = [predictive()["z"]]
+    later = [predictive()["z"] for _ in range(3)]
+    assert torch.cat(first + later).unique().numel() == 200
