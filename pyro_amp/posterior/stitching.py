@@ -87,7 +87,7 @@ class Whole:
 
     def begin_batch(self, trace: Trace, names: list[str], batch: tuple | None) -> list[str]:
         """Returns those of `names` that this batch must summarise."""
-        plates = {k: site for k, site in trace.nodes.items() if site_is_subsample(site)}
+        plates: dict[str, Any] = {k: s for k, s in trace.nodes.items() if site_is_subsample(s)}
         if self._rows:
             return self._later_batch(trace, plates, batch or ())
         rows = None if batch is None else _batch_rows(plates, batch)
