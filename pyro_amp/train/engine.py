@@ -58,6 +58,7 @@ class Engine:
         self._last_attempt: tuple[tuple, dict, dict] | None = None  # Its arguments and noise.
         self._bad_matrix: str | None = None  # What its error said, if it was of that kind.
         self._faults_named: set[str] = set()
+        self.failed_before_update = False  # Whether the last block raised, and moved nothing.
 
     def step(self, args: tuple, kwargs: dict) -> StepResult:
         """Gradients, then the update unless the objective has made it already."""
@@ -83,6 +84,7 @@ class Engine:
     def take_steps(self, block: Block) -> list[float]:
         """Take from one to `block.most` steps for `fit`, and return their losses."""
         self._block, self._screen = block, block.screen
+        self.failed_before_update = False
         try:
             scheduled = {name: values[0] for name, values in block.schedules.items()}
             loss = block.step(*block.args, **block.kwargs, **scheduled)
@@ -108,7 +110,11 @@ class Engine:
             self._bad_matrix = _bad_matrix(error)
             params = self.state.params or dict(stored_params())
             if not params or self._find_fault() is None:
+                self.failed_before_update = True
                 raise
+        except Exception:
+            self.failed_before_update = True
+            raise
         return StepResult(math.nan, params, Outcome.SKIPPED)
 
     def gradients(

@@ -81,10 +81,11 @@ class SVI(pyro.infer.SVI):
             args: Passed to every step, after the batch if there is a `loader`.
             kwargs: Passed to every step, as they are at that time.
             loader: A `DataLoader`, or a list of batches, gone through again and again.
-            callback: Called with `steps_taken` and the loss. True stops, and nothing else does.
+            callback: Called with `steps_taken` and the loss. Only a true boolean stops the run,
+                be it Python's, NumPy's or a tensor.
             checkpoint: A file saved every `checkpoint_every` steps, at the end, and on Ctrl-C,
-                SIGTERM or an error in the callback or loader. If it exists, the run continues
-                from it, and its steps count towards `num_steps`.
+                SIGTERM or an error in the model, a schedule, the callback or the loader. If it
+                exists, the run continues from it, and its steps count towards `num_steps`.
             progress: Whether to show a progress bar.
             callback_every: Call the callback only when `steps_taken` is a multiple of this.
             until_converged: Lower the rate and average the parameters until more steps would not

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from pyro_amp.optim.arguments import per_parameter
 from pyro_amp.train import optimizers
 from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.digest import digest
+from pyro_amp.train.fit.keywords import Keywords
 from pyro_amp.train.fit.options import Options
 
 
 class Checkpoint:
     def __init__(self, path: StrPath, engine: Engine, options: Options) -> None:
-        self._path, self._engine, self._options = path, engine, options
-        self._data = digest([options.args, options.kwargs, options.loader, options.validation])
+        self._path, self._engine, self._options = Path(path).absolute(), engine, options
+        self._data = digest([options.args, options.loader])
+        self._held_out, self._keywords = digest(options.validation), Keywords(options.kwargs)
 
     def open(self, may_go_back: bool) -> dict[str, Any] | None:
         """Load the file if there is one, and return the loop's progress as `save` got it."""
@@ -32,11 +35,25 @@ class Checkpoint:
             self._compare_with_memory(saved)
         fit = engine.load(saved, path)
         if fit is None:  # Written by `SVI.save`, which knows no losses.
+            if self._options.loader is not None and engine.state.steps_taken:
+                warn(
+                    f"{path} is from svi.save, which keeps no loader's position, so fit begins a "
+                    "new epoch. For an exact resume, let fit write the file: pass checkpoint= "
+                    "and checkpoint_every= from the start."
+                )
             return {"losses": torch.full((engine.state.steps_taken,), math.nan)}
         self._compare_settings(fit.get("settings", {}))
+        has_same_keywords = "kwargs" not in fit or self._keywords.resume(fit["kwargs"])
         if fit.get("group_size", group.size) != group.size:  # These were of other shards.
             return {**fit, "parts": {}, "unfinished": None, "position": _unchecked(fit["position"])}
-        if fit.get("data", self._data) != self._data:
+        if self._options.validation is not None and fit.get("validation") != self._held_out:
+            if fit.get("held_out"):
+                warn(
+                    f"{path} was scored on another validation set, so fit forgets its held-out "
+                    "losses and its best state. To keep them, pass the same set."
+                )
+            fit = _without_scores(fit)
+        if fit.get("data", self._data) != self._data or not has_same_keywords:
             warn(
                 f"{path} was trained on other data or arguments than these, and fit continues "
                 "from it. To start afresh, delete it or name another checkpoint."
@@ -48,7 +65,8 @@ class Checkpoint:
         optim, group = self._engine.parts.optim, self._engine.group
         settings = _settings(optim, optimizers.get_state(optim))
         origin = {"data": self._data, "settings": settings, "group_size": group.size}
-        self._engine.save(self._path, {**progress, **origin})
+        given = {"kwargs": self._keywords.state_dict(), "validation": self._held_out}
+        self._engine.save(self._path, {**progress, **origin, **given})
 
     def _compare_with_memory(self, saved: dict[str, Any]) -> None:
         if saved["steps"] < (taken := self._engine.state.steps_taken):
@@ -75,6 +93,17 @@ class Checkpoint:
             f"The optimizer in {self._path} {difference}, and fit continues with the file's. To "
             "use yours: svi.load(path), set svi.optim to a new one, and name another checkpoint."
         )
+
+
+def _without_scores(fit: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **fit,
+        "held_out": [],
+        "best_step": None,
+        "reason": None if fit.get("reason") == "validation" else fit.get("reason"),
+        "parts": {k: v for k, v in fit.get("parts", {}).items() if k != "validation"},
+        "unfinished": fit.get("unfinished") and _without_scores(fit["unfinished"]),
+    }
 
 
 def _unchecked(position: dict[str, Any] | None) -> dict[str, Any] | None:

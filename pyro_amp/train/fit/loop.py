@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from pyro_amp.train.fit.checkpointing import Checkpoint
 from pyro_amp.train.fit.convergence import Convergence
 from pyro_amp.train.fit.monitor import LastStep, Monitor
 from pyro_amp.train.fit.options import Options
-from pyro_amp.train.fit.recovery import Recovery
+from pyro_amp.train.fit.recovery import Recovery, is_blow_up
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.schedules import RateSchedule, Schedules
 from pyro_amp.train.fit.signals import DEFERRED, DeferredSignals
@@ -85,10 +86,11 @@ class Fit:
         if (reason := self._reason_to_stay_stopped(saved)) is None and saved.get("unfinished"):
             saved = unfinished = saved["unfinished"]
         report.load_state_dict({**saved, "reason": reason})
-        self._resumed_at = report.steps
+        self._resumed_at, self._first_step = report.steps, engine.state.steps_taken
         self._reset_counters()
         last_step = engine.state.steps_taken + options.num_steps - report.steps - 1
         self._schedules = Schedules(options.schedules, max(last_step, 0))
+        self._schedules.resume(saved.get("schedules", {}))
         if report.steps and (reason or unfinished):
             with Sandbox(buffers=None):  # Build a lazy guide from the saved values.
                 batch = self._batches.next() if self._batches else ()
@@ -133,26 +135,50 @@ class Fit:
     def _take_block(self) -> bool:
         """False if a recovery took the place of any step."""
         engine, options, most = self._engine, self._options, self._steps_until_due()
+        recovery, first = self._recovery, engine.state.steps_taken
+        # Ranks save together, and an error may be on one alone.
+        may_save = self._checkpoint and engine.group.size == 1 and first > self._first_step
+        try:
+            values = self._schedules.upcoming(first, most + (recovery is not None))
+        except Exception:
+            if may_save:
+                self._save()
+            raise
+        jump = self._schedules.steps_before_jump(most) if recovery and values else None
+        most = min([jump or most, *map(len, values.values())])
+        before = Sandbox(buffers=None, modules=self._modules_with_buffers) if may_save else None
         self._args = self._next_batch() + tuple(options.args)
-        values = self._schedules.upcoming(engine.state.steps_taken, most)
-        screen = self._recovery.screen if self._recovery else None
+        screen = recovery.screen if recovery else None
         engine.expect(options.num_steps - self.report.steps)
         start = time.perf_counter()
         try:
             losses = engine.take_steps(
                 Block(most, self._step, self._args, options.kwargs, values, screen)
             )
-        except (FloatingPointError, ValueError) as error:
+        except Exception as error:
             self._scheduled = {name: column[0] for name, column in values.items()}
-            if self._recovery is None or not self._recovery.recover_from(error, self._last_step()):
-                raise
-            return False
-        self._scheduled = {name: column[len(losses) - 1] for name, column in values.items()}
+            if recovery and recovery.recover_from(error, self._last_step()):
+                return False
+            is_whole = engine.failed_before_update and engine.state.steps_taken == first
+            if before and is_whole and not is_blow_up(error):  # That must not replace a good file.
+                if self._batches:
+                    self._batches.take_back()
+                before.roll_back()
+                self._save()
+            raise
+        self._scheduled = self._schedules.use(len(losses))
         self.report.losses += losses
+        if recovery and len(losses) == jump:
+            recovery.expect_jump()
         pace = len(losses) / max(time.perf_counter() - start, 1e-6)
         self._lively_block = max(1, int(pace * _SECONDS_PER_BLOCK))
         self._rates.after_steps(self._batches)
         return True
+
+    @cached_property
+    def _modules_with_buffers(self) -> list[torch.nn.Module]:
+        modules = self._engine.state.modules().values()
+        return [module for module in modules if list(module.buffers(recurse=False))]
 
     def _steps_until_due(self) -> int:
         """How many steps may pass before Python is needed."""
@@ -253,6 +279,7 @@ class Fit:
             **self.report.state_dict(),
             "num_steps": self._options.num_steps,
             "position": self._batches and self._batches.position(),
+            "schedules": self._schedules.checksums(),
             "parts": {part.name: vars(part.memory) for part in self._parts()},
         }
 

@@ -15,6 +15,11 @@ from pyro_amp.train.fit.sites import costliest_site
 _FACTORS = (1 / 2, 1 / 4, 1 / 4, 1 / 4, 1 / 4, 1 / 4)
 
 
+def is_blow_up(error: Exception) -> bool:
+    is_refusal = isinstance(error, ValueError) and "to satisfy the constraint" in str(error)
+    return is_refusal or isinstance(error, FloatingPointError)
+
+
 class Recovery(Monitor):
     """Judges the losses since its last check against the last ones that were good.
 
@@ -27,6 +32,7 @@ class Recovery(Monitor):
     def __init__(self, engine: Engine, report: Report) -> None:
         super().__init__(engine, report)
         self.memory = SimpleNamespace(good=None, candidate=None, level=None, spread=0.0)
+        self.memory.before_jump = False
         self._begin_window()
 
     def _begin_window(self) -> None:
@@ -37,13 +43,18 @@ class Recovery(Monitor):
     @property
     def screen(self) -> Screen | None:
         """A corrupt batch comes again each epoch, so after a recovery its update is refused."""
-        return self._allows if self.memory.good is None or self.report.recoveries else None
+        return self._allows if self.memory.level is None or self.report.recoveries else None
 
     def _allows(self, loss: float) -> bool:
         memory = self.memory
-        if memory.good is None and math.isfinite(loss):  # Lazy parameters exist only now.
-            memory.good, memory.level, memory.spread = self.engine.state.snapshot(), loss, abs(loss)
-        return memory.good is None or not loss > self._highest_loss()
+        if memory.level is None and math.isfinite(loss):  # Lazy parameters exist only now.
+            memory.good = memory.good or self.engine.state.snapshot()
+            memory.level, memory.spread = loss, abs(loss)
+        return memory.level is None or not loss > self._highest_loss()
+
+    def expect_jump(self) -> None:
+        """A schedule is about to jump: judge the losses so far, then take a new yardstick."""
+        self.memory.due, self.memory.before_jump = self.report.steps, True
 
     def _highest_loss(self) -> float:
         """Far beyond noise: refusing the tail of the noise would bias the posterior."""
@@ -53,11 +64,14 @@ class Recovery(Monitor):
         memory = self.memory
         if not self.recover_if_needed(last):
             losses = np.array(self.report.losses[memory.start :])
-            if memory.good is not None and len(usual := losses[losses <= self._highest_loss()]) > 9:
+            usual = losses[:0] if memory.level is None else losses[losses <= self._highest_loss()]
+            if len(usual) > 9:
                 low, memory.level, high = np.quantile(usual, [0.1, 0.5, 0.9]).tolist()
                 memory.spread, memory.good = high - low, memory.candidate or memory.good
                 memory.candidate = self.engine.state.snapshot()
             self._begin_window()
+        if memory.before_jump:
+            memory.level, memory.before_jump = None, False
         return False
 
     def recover_if_needed(self, last: LastStep) -> bool:
@@ -72,7 +86,7 @@ class Recovery(Monitor):
         skipped = self.engine.state.skips.total - memory.skipped
         if skipped > max(len(losses) / 2, 25):
             return f"{skipped} of {len(losses)} steps were skipped"
-        if not len(finite := losses[np.isfinite(losses)]):
+        if memory.level is None or not len(finite := losses[np.isfinite(losses)]):
             return None
         if not self.report.recoveries and finite.max() > self._highest_loss():
             return f"the loss leapt from {memory.level:.4g} to {finite.max():.4g}"
@@ -84,10 +98,9 @@ class Recovery(Monitor):
 
     def recover_from(self, error: Exception, last: LastStep) -> bool:
         """Whether the error is one that a blow-up causes, and has been dealt with."""
-        is_refusal = isinstance(error, ValueError) and "to satisfy the constraint" in str(error)
-        is_stuck = isinstance(error, FloatingPointError)
+        is_stuck, is_alone = isinstance(error, FloatingPointError), self.engine.group.size == 1
         # Only the rank that met a refused value would know of it.
-        if self.memory.good is None or not (is_stuck or is_refusal and self.engine.group.size == 1):
+        if self.memory.good is None or not (is_stuck or is_blow_up(error) and is_alone):
             return False
         notes = "".join(f" ({note.removesuffix('.')})" for note in getattr(error, "__notes__", ()))
         cause = "steps kept being skipped" if is_stuck else "validation refused a value"

@@ -13,16 +13,21 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.batches import Batches
+from pyro_amp.train.fit.digest import digest
 from pyro_amp.train.fit.report import Report
 
 
 class Schedules:
-    """Asks each function once for each step, a block ahead, and once for `last_step`."""
+    """Asks each function once for each step, a block ahead, and once for `last_step`.
+
+    A resume asks again for a few of the steps that were taken.
+    """
 
     def __init__(self, functions: Mapping[str, Callable[[int], Any]], last_step: int) -> None:
         self._functions = functions
         self._first = 0  # The step that the lists begin at.
         self._values: dict[str, list] = {name: [] for name in functions}
+        self._used: dict[int, tuple[int, dict]] = {}  # The latest step of each bit length.
         self._final = {name: self._value(name, last_step) for name in functions}
 
     def _value(self, name: str, step: int) -> Any:
@@ -34,12 +39,47 @@ class Schedules:
         return value
 
     def upcoming(self, step: int, count: int) -> dict[str, list]:
-        """At least `count` values of each keyword, from `step` on."""
+        """`count` or more values of each keyword from `step` on, or those before an error."""
         for name, values in self._values.items():
             del values[: step - self._first if step >= self._first else None]
-            values += [self._value(name, step + ahead) for ahead in range(len(values), count)]
+            try:
+                while len(values) < count:
+                    values.append(self._value(name, step + len(values)))
+            except Exception:  # It comes again when its step does.
+                if not values:
+                    raise
         self._first = step
         return self._values
+
+    def steps_before_jump(self, most: int) -> int | None:
+        """How many upcoming steps, up to `most`, pass before a value changes by over a quarter."""
+        for count in range(1, most + 1):
+            for values in self._values.values():
+                if count < len(values):
+                    old, new = values[count - 1] * 1.0, values[count] * 1.0
+                    is_jump = abs(new - old) > abs(old) / 4
+                    if is_jump.any() if isinstance(is_jump, Tensor) else is_jump:
+                        return count
+        return None
+
+    def use(self, count: int) -> dict[str, Any]:
+        """Note that `count` upcoming steps were taken, and return the values of the last."""
+        step, used = self._first + count - 1, {k: v[count - 1] for k, v in self._values.items()}
+        self._used[step.bit_length()] = step, used
+        return used
+
+    def checksums(self) -> dict[int, dict[str, int]]:
+        return {step: _checksums(used) for step, used in self._used.values()}
+
+    def resume(self, checksums: dict[int, dict[str, int]]) -> None:
+        for step in checksums:
+            used = {name: self._value(name, step) for name in self._functions}
+            self._used[step.bit_length()] = step, used
+        if steps := [step for step, now in self.checksums().items() if now != checksums[step]]:
+            warn(
+                f"The checkpoint was trained with other schedules (they differ at step {steps[0]}),"
+                " and fit continues from it. To start afresh, delete it or name another."
+            )
 
     def add_to(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """`kwargs` with the last step's values."""
@@ -50,6 +90,10 @@ class Schedules:
         pairs = ((current[name] * 1.0, final * 1.0) for name, final in self._final.items())
         close = (abs(now - final) <= 1e-3 * abs(final) + 1e-6 for now, final in pairs)
         return all(bool(each.all() if isinstance(each, Tensor) else each) for each in close)
+
+
+def _checksums(values: dict[str, Any]) -> dict[str, int]:
+    return {name: digest(value * 1.0) for name, value in values.items()}
 
 
 class RateSchedule:
