@@ -177,10 +177,8 @@ class GraphUpdate:
 
     def rates(self, count: int) -> Tensor:
         streams = [self._rules[i].rates(self._options[i], self._steps[i]) for i in self._distinct]
-        numbers = array("d")
-        for _ in range(count):
-            for stream in streams:
-                numbers.extend(next(stream))
+        rows = islice(chain.from_iterable(zip(*streams)), count * len(streams))
+        numbers = array("d", list(chain.from_iterable(rows)))
         return torch.frombuffer(numbers, dtype=torch.float64)
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], rates: Tensor) -> None:
