@@ -12,7 +12,6 @@ import pyro
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from pyro_amp.jit.backends.base import Executable
 from pyro_amp.precision.devices import fast_dtype
 
 Step = Callable[[], object]
@@ -76,6 +75,8 @@ def peak_bytes(contender: Contender) -> int:
 
 
 def _peak_bytes(contender: Contender) -> int:
+    from pyro_amp.jit.backends.base import Executable  # A baseline release may lack it.
+
     with contender.active():
         gc.collect()
         for candidate in gc.get_objects():
