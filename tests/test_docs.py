@@ -25,7 +25,7 @@ def snippets(page):
 
 @pytest.mark.filterwarnings("ignore:Layers run in float32", "ignore:::lightning")
 @pytest.mark.parametrize("page", [p for p in PAGES if any(snippets(p))], ids=lambda page: page.name)
-def test_snippets(page, tmp_path, monkeypatch, no_inductor):
+def test_snippets(page, tmp_path, monkeypatch):
     """Each page is one script, which may use the README's model, guide and data."""
     if page.name == "cell2location.md":
         example = (ROOT / "examples" / "cell2location_recipe.py").read_text()
@@ -63,7 +63,7 @@ def test_links_lead_somewhere():
         pytest.param(
             ["mnist_vae.py", "--epochs", "1"],
             "compiled",
-            marks=[pytest.mark.inductor, pytest.mark.exhaustive],
+            marks=pytest.mark.exhaustive,
         ),
     ],
 )

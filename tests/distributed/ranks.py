@@ -416,8 +416,8 @@ def main(rank, folder, size, names):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     limit = datetime.timedelta(seconds=120)
     td.init_process_group("gloo", f"file://{folder}/group{size}", limit, size, rank)
-    if not os.environ.get("WITH_INDUCTOR"):
-        tiers.BACKENDS = [REPLAY]
+    in_c = tiers.C._replace(break_even=lambda graph: 0)
+    tiers.BACKENDS = [in_c if os.environ.get("IN_C") else REPLAY]
     warnings.simplefilter("error", UserWarning)
     for name in names:
         pyro.clear_param_store()

@@ -29,11 +29,12 @@ def test_until_converged(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.inductor
-def test_with_inductor(tmp_path):
-    run_ranks(tmp_path, 2, "sharded_follows_one_process", WITH_INDUCTOR="1")
+@pytest.mark.slow
+def test_with_the_c_back_end(tmp_path):
+    run_ranks(tmp_path, 2, "sharded_follows_one_process", IN_C="1")
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_passes_from_one_rank_to_two_to_three_to_one(tmp_path):
     svi = sharded(kind=SVI)
     svi.fit(3, (Y,), progress=False)

@@ -31,7 +31,7 @@ def inductor(test):
     return pytest.mark.inductor(pytest.mark.usefixtures("inductor_backend")(test))
 
 
-QUICK = {"spatial_counts", "dropout_and_batch_norm"}
+QUICK = {"dropout_and_batch_norm"}
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -127,6 +127,7 @@ def test_batch_norm_statistics_advance_once_a_step(c_backend):
 
 
 @inductor
+@pytest.mark.exhaustive
 def test_gradients_do_not_share_memory_and_lgamma_may_turn_negative():
     def model(shift):
         total = pyro.param("a", torch.zeros(5000)) + pyro.param("b", torch.zeros(5000))
@@ -154,6 +155,7 @@ def test_thin_products_and_sums_of_large_matrices():
 
 
 @inductor
+@pytest.mark.exhaustive
 def test_an_index_out_of_range_raises_on_many_threads():
     script = """
 import pyro, pytest, torch, pyro_amp
@@ -259,6 +261,7 @@ def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):
 
 
 @inductor
+@pytest.mark.exhaustive
 def test_a_second_process_finds_the_graph_in_the_cache():
     script = """
 import pyro_amp

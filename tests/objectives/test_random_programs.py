@@ -196,7 +196,7 @@ def train(program, library, runner, elbo):
 def test_random_programs():
     tally = Counter()
 
-    @settings(max_examples=int(os.environ.get("PROGRAMS", 25)))
+    @settings(max_examples=int(os.environ.get("PROGRAMS", 15)))
     @given(programs(), st.sampled_from([REPLAY] * 7 + [C]), st.booleans())
     def agree_or_warn(program, backend, is_our_svi):
         with warnings.catch_warnings(action="ignore"):

@@ -18,7 +18,7 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kinds", [KINDS, pytest.param(["compiled"], marks=pytest.mark.inductor)])
+@pytest.mark.parametrize("kinds", [KINDS, pytest.param(["compiled"], marks=pytest.mark.slow)])
 def test_resumes_bit_for_bit_in_a_new_process(kinds, tmp_path):
     expected = {}
     for kind in kinds:

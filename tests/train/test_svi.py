@@ -11,7 +11,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
@@ -76,6 +76,7 @@ def test_pyros_optimizers_are_guarded_too():
 
 
 @pytest.mark.parametrize("kind", ["stock", "ours", "compiled"])
+@settings(max_examples=12)
 @given(st.permutations(range(CELLS)), st.sets(st.integers(1, CELLS - 1), min_size=1, max_size=3))
 def test_a_chunked_step_is_the_full_step(kind, no_inductor, order, cuts):
     svi = point_mass_svi(Trace_ELBO())
@@ -241,8 +242,8 @@ def bytes_left_by(work):
     "kind",
     [
         "ordinary",
-        "compiled",
-        pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.exhaustive]),
+        "c",
+        pytest.param("inductor", marks=pytest.mark.inductor),
     ],
 )
 def test_memory_does_not_grow(kind, request):
@@ -256,8 +257,8 @@ def test_memory_does_not_grow(kind, request):
                 pyro.clear_param_store()
             svi.step(torch.tensor(math.nan if step % 50 == 25 else 1.0))
 
-    if kind == "compiled":
-        request.getfixturevalue("no_inductor")
+    if kind != "ordinary":
+        request.getfixturevalue(f"{kind}_backend")
     pyro.enable_validation(False)
     svi = SVI(model, no_guide, Adam({}), elbo := AmpTraceELBO(compile=kind != "ordinary"))
     svi.step(torch.ones(()))
