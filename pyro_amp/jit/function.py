@@ -114,7 +114,7 @@ class Jit:
         for program in self._programs:
             if (inputs := program.guard(args)) is None or program.will_miss(inputs):
                 continue
-            is_due = self._runs_to_check(program) <= 0
+            is_due = program.runs >= program.next_check
             if is_due and (refusal := self._check(program, args, inputs)):
                 return self.run_ordinary(refusal, *args)
             if (result := self._run(program, args, inputs, then, is_due)) is not _FLAGGED:
@@ -173,7 +173,7 @@ class Jit:
             return self._run(program, args, inputs, then, check)
         numbers: list[float] = []
         if effect is not None and then is not None and then.most > 1 and is_final:
-            most = min(then.most, self._runs_to_check(program))
+            most = min(then.most, program.next_check - program.runs)
             numbers = program.repeat(code, args, given, most, then.varying, effect)
         if not numbers:
             flags, outputs = run(code, graph, given)
@@ -194,16 +194,16 @@ class Jit:
         effect.advance(count)
         return Applied(numbers, program.template)
 
-    def _runs_to_check(self, program: Program) -> int:
+    def _gap_to_check(self, program: Program) -> int:
         gap = GAP_IF_HEAVY if program.elements_per_operation > HEAVY_ELEMENTS else LONGEST_GAP
         gap = GAP_IN_REPLAY if self._backend == "replay" else gap
-        growth = min(program.runs_checked * (CHECK_GROWTH - 1), gap)
-        return max(program.runs_checked + growth, FIRST_CHECK) - program.runs
+        return min(program.runs * (CHECK_GROWTH - 1), gap)
 
     def _check(self, program: Program, args: tuple, inputs: list[Tensor]) -> Refusal | None:
         """Make a real call on the side, in case the function reads what no guard can see."""
         in_doubt = f"{program.last_checked_call + 1} to {self.tiers.calls}"
         program.runs_checked, program.last_checked_call = program.runs, self.tiers.calls
+        program.next_check = program.runs + self._gap_to_check(program)
         if (wrong := self._capturer.disagreement(program, args, inputs)) is None:
             return None
         refusal = Refusal(
@@ -248,7 +248,7 @@ class Jit:
         return first.result
 
     def _adopt(self, program: Program) -> None:
-        program.last_checked_call = self.tiers.calls
+        program.last_checked_call, program.next_check = self.tiers.calls, FIRST_CHECK
         self._programs = [program, *self._programs[: MOST_PROGRAMS - 1]]
         self._digests.add(program.graph.digest)
         self.reason, self._backend = None, "replay"

@@ -69,7 +69,7 @@ class Program:
         self._extension: tuple[Hashable, Extension] | None = None
         self._early_test: EarlyTest | None = None
         self.runs = self.misses = 0
-        self.runs_checked, self.last_checked_call = 0, 0
+        self.runs_checked = self.last_checked_call = self.next_check = 0
 
     def extension(self, inputs: list[Tensor], effect: Effect) -> Extension:
         if self._extension is None or self._extension[0] != effect.key:

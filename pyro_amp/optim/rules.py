@@ -3,13 +3,12 @@
 Every option is an input, so a new rate or momentum needs no new graph.
 """
 
-import math
-from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import chain, islice
 from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
@@ -19,20 +18,19 @@ from pyro_amp._internal._upstream import has_step_hooks
 from pyro_amp.optim.kernels import StepCounts
 
 Options = dict[str, Any]
+_RATES_AHEAD = 256
 _STATE = attrgetter("state")
 
 
-def _adam_rates(options: Options, step: float) -> Iterator[tuple]:
+def _adam_rates(options: Options, steps: np.ndarray) -> tuple:
     rate, (beta1, beta2), decay = options["lr"], options["betas"], options["weight_decay"]
-    is_pyros, is_decoupled = "lrd" in options, options.get("decoupled_weight_decay")
+    size, root = 1 / (1 - beta1**steps), np.sqrt(1 - beta2**steps)
+    if "lrd" in options:  # Pyro's adds eps before the bias correction, and torch's after it.
+        rate = np.cumprod([rate, *[options["lrd"]] * len(steps)])[1:]
+        size, root = size * root, 1.0
+    decay = 1 - rate * decay if options.get("decoupled_weight_decay") else decay
     fixed = 1 - beta1, beta2, 1 - beta2, options["eps"], options.get("clip_norm", 0.0)
-    while True:
-        step += 1
-        size, root = rate / (1 - beta1**step), math.sqrt(1 - beta2**step)
-        if is_pyros:  # It adds eps before the bias correction, and torch after it.
-            rate *= options["lrd"]
-            size, root = size * options["lrd"] * root, 1.0
-        yield size, 1 / root, 1 - rate * decay if is_decoupled else decay, *fixed
+    return rate * size, 1 / root, decay, *fixed
 
 
 def _adam(options: Options, param: Tensor, grad: Tensor, moments: list, rates: tuple) -> None:
@@ -51,9 +49,8 @@ def _adam(options: Options, param: Tensor, grad: Tensor, moments: list, rates: t
     param.sub_(size * mean / (square.sqrt() * correction + eps))
 
 
-def _sgd_rates(options: Options, step: float) -> Iterator[tuple]:
-    while True:
-        yield options["lr"], options["weight_decay"], options["momentum"], 1 - options["dampening"]
+def _sgd_rates(options: Options, steps: np.ndarray) -> tuple:
+    return options["lr"], options["weight_decay"], options["momentum"], 1 - options["dampening"]
 
 
 def _sgd(options: Options, param: Tensor, grad: Tensor, moments: list, rates: tuple) -> None:
@@ -68,7 +65,7 @@ def _sgd(options: Options, param: Tensor, grad: Tensor, moments: list, rates: tu
 
 class _Rule(NamedTuple):
     moments: Callable[[Options], list[str]]
-    rates: Callable[[Options, float], Iterator[tuple]]  # For each step after so many.
+    rates: Callable[[Options, np.ndarray], tuple]  # Numbers, or one for each of these steps.
     apply: Callable[[Options, Tensor, Tensor, list, tuple], None]
 
 
@@ -129,6 +126,8 @@ class GraphUpdate:
         self._steps = [float(state.get("step", 0)) for state in self._states]
         self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
         self._counts = StepCounts()
+        self._taken = 0
+        self._table, self._table_start, self._table_end = torch.empty(0), 0, 0  # Of rates.
         self._clipped_adams = [i for i, options in enumerate(self._options) if "lrd" in options]
         self._contents = self._present_contents()
         # Parameters with equal options and age share their rates.
@@ -176,15 +175,22 @@ class GraphUpdate:
         )
 
     def rates(self, count: int) -> Tensor:
-        streams = [self._rules[i].rates(self._options[i], self._steps[i]) for i in self._distinct]
-        rows = islice(chain.from_iterable(zip(*streams)), count * len(streams))
-        numbers = array("d", list(chain.from_iterable(rows)))
-        return torch.frombuffer(numbers, dtype=torch.float64)
+        if self._taken + count > self._table_end:
+            ahead = np.arange(max(count, _RATES_AHEAD)) + (self._taken + 1.0)
+            columns = [
+                np.broadcast_to(column, ahead.shape)
+                for i in self._distinct
+                for column in self._rules[i].rates(self._options[i], self._steps[i] + ahead)
+            ]
+            self._table = torch.from_numpy(np.stack(columns, 1, dtype=np.float64))
+            self._table_start, self._table_end = self._taken, self._taken + len(ahead)
+        row = self._taken - self._table_start
+        return self._table[row] if count == 1 else self._table[row : row + count].view(-1)
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], rates: Tensor) -> None:
         count, own_rates, rest = len(self._params), {}, iter(rates.unbind())
         for index in self._distinct:
-            width = len(next(self._rules[index].rates(self._options[index], 0)))
+            width = len(self._rules[index].rates(self._options[index], np.ones(1)))
             own_rates[index] = list(islice(rest, width))
         moments = iter(tensors[count:])
         for index, grad in enumerate(_clipped(outputs[1 : 1 + count], self._limits)):
@@ -198,9 +204,9 @@ class GraphUpdate:
             )
 
     def advance(self, count: int) -> None:
-        self._steps = [step + count for step in self._steps]
+        self._taken += count
         self._counts.advance(self._counters, count)
-        self._contents = self._contents[0], list(map(Tensor.item, self._counters))
+        self._contents = self._contents[0], [known + count for known in self._contents[1]]
         for index in self._clipped_adams:
             options = self._options[index]
             self._states[index]["step"] += count
