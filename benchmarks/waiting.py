@@ -21,7 +21,6 @@ import pyro_amp
 from benchmarks.compiled import workload_named
 from benchmarks.measure import duration, table
 
-RATE = 0.01
 SMALL, HEAVY = ("eight_schools", "hierarchical"), ("spatial_counts", "vae", "wide_vae")
 PATIENCE, FEWEST_STEPS = 8.0, 12  # After so many seconds and steps, the rest is extrapolated.
 PLOT = Path(__file__).parent.parent / "docs" / "time-to-posterior.png"
@@ -46,6 +45,10 @@ class Clock:
         return {"total": total, "step": step, "gaps": gaps, "losses": self.losses}
 
 
+def _rate(name: str) -> float:
+    return 0.001 if "vae" in name else 0.01
+
+
 def _seconds(action) -> float:
     start = time.perf_counter()
     action()
@@ -56,13 +59,15 @@ def _ours(name: str) -> tuple:
     model, guide, args = workload_named(name)()
     torch.set_num_threads(1)  # Some libraries change it as they load.
     elbo = pyro_amp.AmpTraceELBO(compile="strict")
-    return pyro_amp.SVI(model, guide, pyro_amp.optim.Adam({"lr": RATE}), elbo), args, elbo
+    return pyro_amp.SVI(model, guide, pyro_amp.optim.Adam({"lr": _rate(name)}), elbo), args, elbo
 
 
 def stock(name: str, steps: int, patience: float = PATIENCE) -> dict:
     model, guide, args = workload_named(name)()
     torch.set_num_threads(1)
-    svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": RATE}), pyro.infer.Trace_ELBO())
+    svi = pyro.infer.SVI(
+        model, guide, pyro.optim.Adam({"lr": _rate(name)}), pyro.infer.Trace_ELBO()
+    )
     clock = Clock(patience)
     for step in range(steps):
         if clock(step, svi.step(*args)):
@@ -111,7 +116,7 @@ def curve(name: str, steps: int) -> dict:
 
 
 def numpyro(name: str, steps: int) -> dict:
-    return importlib.import_module("benchmarks.numpyro_workloads").run(name, steps, RATE)
+    return importlib.import_module("benchmarks.numpyro_workloads").run(name, steps, _rate(name))
 
 
 def measure(task, name: str, steps: int, cache: str | None = None, library: str = "") -> dict:
