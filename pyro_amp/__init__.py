@@ -12,6 +12,7 @@ from pyro_amp.optim import AmpOptim
 from pyro_amp.posterior.predictive import Predictive
 from pyro_amp.posterior.summary import summarize
 from pyro_amp.precision.keep import keep_float32
+from pyro_amp.train.minibatches import Minibatches
 from pyro_amp.train.svi import SVI
 
 __version__ = "0.2.0"
@@ -23,6 +24,7 @@ __all__ = [
     "AmpTraceEnumELBO",
     "AmpTraceMeanFieldELBO",
     "CompileError",
+    "Minibatches",
     "Predictive",
     "PyroAmpWarning",
     "audit",

@@ -37,6 +37,7 @@ class DistributedEngine(Engine):
         if plate is not None and not isinstance(optim, AmpOptim) and optim.pt_clip_args:
             raise ValueError("Pyro's optimizers would clip each shard apart. Use pyro_amp.optim.")
         self._plate = plate
+        self.replicas = group if plate is None else Group()
         # Shards add up to the whole, while minibatches each estimate it.
         self._weight = 1.0 if plate is not None else 1 / group.size
         self._layout = Layout(group, plate, local_params)

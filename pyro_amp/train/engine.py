@@ -50,6 +50,7 @@ class Block(NamedTuple):
 class Engine:
     def __init__(self, state: RunState, group: Group | None = None) -> None:
         self.state, self.parts, self.group = state, state.parts, group or Group()
+        self.replicas = self.group  # The ranks that may divide a loader's batches among them.
         is_ours = getattr(type(state.elbo), "loss_and_grads", None) is AmpELBO.loss_and_grads
         self._our_loss_and_grads = self.parts.loss_and_grads if is_ours else None
         self._block: Block | None = None  # While `fit` takes it.

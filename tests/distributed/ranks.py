@@ -20,7 +20,7 @@ from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, init_to_feasible
 from torch import nn
 
-from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
+from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning
 from pyro_amp.distributed import DistributedSVI, shard
 from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
 from pyro_amp.train.fit import convergence
@@ -395,6 +395,38 @@ def a_signal_to_one_rank_stops_and_saves_all(folder):
     with pytest.raises(KeyboardInterrupt):
         sharded().fit(9, (shard(Y),), callback=callback, checkpoint=folder / "a.pt", progress=False)
     assert torch.load(folder / "a.pt")["steps"] == 2
+
+
+@scenario
+def minibatches_are_divided_among_replicas_only(folder):
+    def rows_seen(steps, data, plate=None, **options):
+        seen = []
+
+        class Watched(DistributedSVI):
+            def step(self, rows, y):
+                seen.append(rows.tolist())
+                return super().step(rows, y)
+
+        def model(rows, y):
+            with pyro.plate("cells", len(data), subsample=rows):
+                pyro.sample("y", dist.Normal(pyro.param("mean", Y[0].clone()), 1.0), obs=y)
+
+        pyro.clear_param_store()
+        pyro.set_rng_seed(rank)
+        svi = Watched(model, no_guide, Adam({}), AmpTraceELBO(), shard_plate=plate)
+        svi.fit(steps, loader=Minibatches(data, batch_size=2), progress=False, **options)
+        return seen
+
+    rank, size = td.get_rank(), td.get_world_size()
+    steps = math.ceil(13 / size / 2)
+    seen = rows_seen(2 * steps, Y)
+    for epoch in (seen[:steps], seen[steps:]):
+        rows = sum(gathered(sum(epoch, [])), [])
+        assert set(rows) == set(range(13)) and len(rows) == size * math.ceil(13 / size)
+    first = rows_seen(2, Y, checkpoint=folder / "divided.pt")
+    assert first + rows_seen(2 * steps, Y, checkpoint=folder / "divided.pt") == seen
+    for own in (rows_seen(3, Y[:6] + rank), rows_seen(3, Y[:6], "cells")):
+        assert sorted(sum(own, [])) == list(range(6))
 
 
 @scenario

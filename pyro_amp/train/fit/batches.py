@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train.fit.digest import digest
+from pyro_amp.train.group import Group
+from pyro_amp.train.minibatches import Minibatches
 
 # The kinds of generator, each with how to read and how to set its state.
 _GENERATORS: dict[type, tuple[Any, Any]] = {
@@ -29,8 +32,15 @@ _GENERATORS: dict[type, tuple[Any, Any]] = {
 class Batches:
     """A shuffle cannot be saved, so a position is how the epoch began, and the batches since."""
 
-    def __init__(self, loader: Iterable) -> None:
-        self._loader = loader
+    def __init__(self, loader: Iterable, replicas: Group) -> None:
+        """`replicas` are the ranks of which each estimates the loss of the whole data."""
+        # A subclass may iterate in a way of its own, so it is treated as any other loader.
+        self._can_skip = type(loader) is Minibatches
+        if type(loader) is Minibatches and replicas.size > 1:
+            data = replicas.together("dividing the batches", partial(digest, loader))
+            if len(set(replicas.exchange(data))) == 1:  # Or the user has divided the data.
+                loader = loader.divided(replicas)
+        self._loader: Any = loader
         batch_sampler = getattr(loader, "batch_sampler", None)
         samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
         self._samplers = list({id(s): s for s in (*samplers, batch_sampler)}.values())
@@ -73,8 +83,8 @@ class Batches:
             if position["epoch"] and getattr(self._loader, "persistent_workers", False):
                 iter(self._loader)  # Starting the workers draws a seed; later epochs draw none.
             self._set_generators(position)
-            self._begin(position["epoch"])
-            for _, batch in zip(range(position["taken"]), self._iterator):
+            self._begin(position["epoch"], position["taken"] if self._can_skip else 0)
+            for _, batch in zip(range(self._taken, position["taken"]), self._iterator):
                 self._count(batch)
         if position.get("witness", replayed := digest(self._witness)) != replayed:
             warn(
@@ -107,18 +117,18 @@ class Batches:
 
     def _count(self, batch: Any) -> None:
         self._taken += 1
-        if self._taken == 1 or not self._has_no_memory:
+        if not self._can_skip and (self._taken == 1 or not self._has_no_memory):
             self._witness = batch
 
-    def _begin(self, epoch: int) -> None:
+    def _begin(self, epoch: int, skip: int = 0) -> None:
         states = [get(generator) for generator, get, _ in self._generators]
         states = tree_map_only(np.ndarray, np.ndarray.tolist, states)
         self._start = {"epoch": epoch, "random": random_state.get_state(), "generators": states}
-        self._taken, self._witness = 0, None
+        self._taken, self._witness = skip, None
         for sampler in self._samplers:
             if set_epoch := getattr(sampler, "set_epoch", None):
                 set_epoch(epoch)
-        self._iterator = iter(self._loader)
+        self._iterator = self._loader.epoch(skip) if skip else iter(self._loader)
 
     def _set_generators(self, start: dict[str, Any]) -> None:
         random_state.set_state(start["random"])

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from pyro_amp.train.minibatches import Minibatches
+
 _MOST_ELEMENTS = 2**24  # Of a larger array, only evenly spaced rows are read.
 
 
@@ -33,6 +35,10 @@ def _pieces(data: Any, is_field: bool, depth: int) -> Iterator[Any]:
         parts, is_field = data[:: 1 + len(data) // 2**16], False
     elif isinstance(data, DataLoader):
         parts = data.dataset, data.sampler, data.batch_size
+    elif isinstance(data, Minibatches):
+        parts = data.tensors, data.batch_size, data.shuffle
+    elif hasattr(type(data), "tocsr"):  # One of SciPy's sparse matrices.
+        parts = [(matrix := data.tocsr()).data, matrix.indices, matrix.indptr]
     elif isinstance(data, Dataset | Sampler):
         fields = getattr(data, "__dict__", {})
         parts, is_field = [fields[name] for name in sorted(fields) if name[0] != "_"], True
@@ -46,6 +52,7 @@ def _array_pieces(data: Any) -> Iterator[Any]:
     if isinstance(data, Tensor):
         if data.requires_grad or data.is_nested:  # Training changes the first kind.
             return
+        data = data.values() if data.layout is torch.sparse_csr else data  # Without a copy.
         data = data if data.layout is torch.strided else data.to_sparse_coo().coalesce().values()
     yield repr(tuple(data.shape)).encode()
     if data.ndim:

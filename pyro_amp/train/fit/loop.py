@@ -39,7 +39,7 @@ class Fit:
         options.check(engine.parts)
         self.report = Report()
         self._engine, self._step, self._options = engine, step, options
-        self._batches = None if options.loader is None else Batches(options.loader)
+        self._batches = None if options.loader is None else Batches(options.loader, engine.replicas)
         path = options.checkpoint
         self._checkpoint = None if path is None else Checkpoint(path, engine, options)
         runs_user_code = is_wrapped or options.callback is not None

@@ -1,0 +1,140 @@
+"""`Minibatches`: a loader that gathers each batch straight from the data."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_amp.train.group import Group
+
+ROWS_AT_ONCE = 2**14  # So much of an epoch's order is worked out ahead.
+_ROUNDS = 6
+
+
+class Minibatches:
+    """A loader for `fit`, `summarize` or a `for` loop, which gives `(rows, *slices)`.
+
+    `rows` are the batch's indices, for a plate's `subsample=`. Each slice is a dense tensor with
+    its source's dtype, on its source's device. An epoch gives every row once.
+
+    Args:
+        tensors: Tensors, NumPy arrays (memory-mapped too) or sparse matrices of torch or SciPy,
+            with equally many rows. None is copied, except a sparse one that is not CSR.
+        batch_size: The rows in a batch. An epoch's last may have fewer.
+        shuffle: Whether each epoch has a new order, which torch's seed governs.
+    """
+
+    def __init__(self, *tensors: Any, batch_size: int, shuffle: bool = True) -> None:
+        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number, 1 or more; got {batch_size!r}.")
+        self.tensors = tuple(map(_checked, tensors))
+        self.batch_size, self.shuffle, self.group = int(batch_size), shuffle, Group()
+        lengths = [data.shape[0] for data in self.tensors]
+        if len(set(lengths)) != 1 or not lengths[0]:
+            raise ValueError(
+                "Minibatches needs one or more tensors with equally many rows, and at least one "
+                f"row; got lengths {lengths}. Pass data that have no rows in fit's `args`."
+            )
+        self._size = lengths[0]
+
+    def divided(self, group: Group) -> Self:
+        """This rank's share of each epoch, where all ranks of `group` have the same data."""
+        share = copy.copy(self)
+        share.group = group
+        return share
+
+    def __len__(self) -> int:
+        return math.ceil(self._size / (self.group.size * self.batch_size))
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        return self.epoch()
+
+    def epoch(self, skip: int = 0) -> Iterator[tuple[Tensor, ...]]:
+        """A new epoch, less its first `skip` batches."""
+        # Pyro does not reorder local parameters for a subsample that has all of a plate's rows.
+        if not self.shuffle or self.batch_size >= self._size:
+            return self._batches(np.asarray, skip)
+        seed = torch.randint(2**62, (), device="cpu")
+        self.group.copy_from_first(seed)
+        return self._batches(_shuffled(self._size, int(seed)), skip)
+
+    def _batches(self, order: Callable, skip: int) -> Iterator[tuple[Tensor, ...]]:
+        rank, ranks, batch_size = self.group.rank, self.group.size, self.batch_size
+        devices = [data.device if isinstance(data, Tensor) else "cpu" for data in self.tensors]
+        end, block = math.ceil(self._size / ranks), batch_size * -(-ROWS_AT_ONCE // batch_size)
+        for start in range(skip * batch_size, end, block):
+            # Wrapping around gives all ranks equally many rows.
+            places = (rank + ranks * np.arange(start, min(start + block, end))) % self._size
+            ahead = torch.from_numpy(order(places))
+            split = {device: ahead.to(device).split(batch_size) for device in set(devices)}
+            for rows in zip(*(split[device] for device in devices)):
+                yield rows[0].clone(), *map(_gather, self.tensors, rows)
+
+
+def _shuffled(size: int, seed: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A random permutation, as a function from places in the epoch to rows."""
+    generator = np.random.default_rng(seed)
+    if size <= ROWS_AT_ONCE:
+        return generator.permutation(size).take
+    side = math.isqrt(size - 1) + 1
+    return partial(_feistel, generator.integers(side, size=(_ROUNDS, side)), size)
+
+
+def _feistel(shifts: np.ndarray, size: int, places: np.ndarray) -> np.ndarray:
+    """Lays the places out in a square, and rotates each row, then each column, and so on."""
+    side = shifts.shape[1]
+    line, offset = np.divmod(places, side)
+    for shift in shifts:
+        line, offset = (offset + shift[line]) % side, line
+    rows = line * side + offset
+    if (outside := rows >= size).any():  # Going on along its cycle leads back into the data.
+        rows[outside] = _feistel(shifts, size, rows[outside])
+    return rows
+
+
+def _checked(data: Any) -> Any:
+    """As a dense tensor, a plain array, or a CSR matrix."""
+    is_sparse = data.layout != torch.strided if isinstance(data, Tensor) else hasattr(data, "tocsr")
+    if not (is_sparse or isinstance(data, Tensor | np.ndarray)) or np.ma.isMaskedArray(data):
+        raise TypeError(
+            "Minibatches takes tensors, NumPy arrays and sparse matrices, each as an argument of "
+            f"its own, not a {type(data).__name__}. Convert it, and pass any mask as another."
+        )
+    if data.ndim == 0 or (is_sparse and data.ndim != 2):
+        raise ValueError(
+            "Minibatches needs data with rows, and two dimensions if they are sparse; got shape "
+            f"{tuple(data.shape)}. Reshape them, or pass them in fit's `args`."
+        )
+    if isinstance(data, Tensor):
+        is_ready = data.layout in (torch.strided, torch.sparse_csr)
+        return data if is_ready else data.to_sparse_coo().to_sparse_csr()
+    if data.dtype.kind not in "biufc":
+        raise TypeError(f"Minibatches needs numbers, not {data.dtype}. Encode labels as integers.")
+    return data.tocsr() if is_sparse else np.asarray(data)
+
+
+def _gather(data: Any, rows: Tensor) -> Tensor:
+    if isinstance(data, Tensor):
+        return data.index_select(0, rows) if data.layout is torch.strided else _densify(data, rows)
+    part = data[rows.numpy()]
+    part = part if isinstance(part, np.ndarray) else part.toarray()
+    return torch.from_numpy(np.ascontiguousarray(part, part.dtype.newbyteorder("=")))
+
+
+def _densify(matrix: Tensor, rows: Tensor) -> Tensor:
+    """torch cannot pick rows of a CSR matrix."""
+    bounds, values = matrix.crow_indices(), matrix.values()
+    ends = bounds[1:].index_select(0, rows)
+    lengths = (ends - bounds.index_select(0, rows)).long()
+    line = torch.repeat_interleave(lengths)  # Of each entry, in the batch.
+    entries = (ends - lengths.cumsum(0)).index_select(0, line)
+    entries += torch.arange(len(line), device=line.device)
+    places = line * matrix.shape[1] + matrix.col_indices().index_select(0, entries)
+    dense = values.new_zeros(len(rows), matrix.shape[1])
+    dense.view(-1).index_add_(0, places, values.index_select(0, entries))
+    return dense
