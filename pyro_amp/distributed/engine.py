@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import NormBase
@@ -22,7 +22,7 @@ from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import AmpOptim, Peers
 from pyro_amp.train.chunks import ChunkSum, explaining_empty_data
 from pyro_amp.train.engine import Engine
-from pyro_amp.train.group import Group
+from pyro_amp.train.group import Group, Message
 from pyro_amp.train.state import RunState
 
 
@@ -41,8 +41,8 @@ class DistributedEngine(Engine):
         # Shards add up to the whole, while minibatches each estimate it.
         self._weight = 1.0 if plate is not None else 1 / group.size
         self._layout = Layout(group, plate, local_params)
-        self._owners = Owners(group, self._layout, always=plate is not None)
-        self._norms: list[nn.Module] = []
+        self._owners = Owners(group, self._layout, may_divide=plate is not None)
+        self._reduction = reduction.Reduction(group, self._layout, self.has_momentum)
         self._uncut: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
         self._sharded: Any = None  # The model and guide, if each rank holds only some rows.
         if plate is not None and group.size > 1:
@@ -55,13 +55,13 @@ class DistributedEngine(Engine):
         self.prepare(args, kwargs)
         seed, work = self._next_seed(), partial(self.attempt, self.gradients, args, kwargs)
         for _ in range(8):
-            with self.tentative(self._norms) as sandbox:
-                result, is_known = self._on_all_ranks("step", work, seed, sandbox)
+            with self.tentative(self._reduction.norms) as sandbox:
+                result, sums, is_known = self._on_all_ranks("step", work, seed, sandbox)
                 if result.outcome is Outcome.SKIPPED:
                     return self.finish(result)
                 if is_known:
                     sandbox.keep()
-                    return self._reduce_and_finish(result, self._weight)
+                    return self._finish_together(result, sums, self._weight)
             # These gradients came from values that differ between the ranks.
             self._agree_on_params(args, kwargs, result.params, seed)
         raise RuntimeError(
@@ -74,9 +74,10 @@ class DistributedEngine(Engine):
         self.prepare(first[0], {})
         # Popped, so that the first chunk is freed like the others.
         everything = itertools.chain((first.pop() for _ in range(1)), remaining)
-        with self.tentative(self._norms) as sandbox:
+        with self.tentative(self._reduction.norms) as sandbox:
             work = partial(total.add_all, everything, self.gradients, sandbox)
-            result, is_known = self._on_all_ranks("step_chunked", work, self._next_seed(), sandbox)
+            seed = self._next_seed()
+            result, sums, is_known = self._on_all_ranks("step_chunked", work, seed, sandbox)
             if not is_known:
                 self._layout.is_agreed = False
                 raise RuntimeError(
@@ -86,7 +87,7 @@ class DistributedEngine(Engine):
                 )
             weight = self._coverage_weight(total)
             sandbox.keep()
-        return self._reduce_and_finish(result, weight)
+        return self._finish_together(result, sums, weight)
 
     def evaluate_loss(self, args: tuple, kwargs: dict) -> float:
         self.prepare(args, kwargs)
@@ -104,34 +105,40 @@ class DistributedEngine(Engine):
 
     def _on_all_ranks(
         self, action: str, work: Callable[[], StepResult], seed: int | None, sandbox: Sandbox
-    ) -> tuple[StepResult, bool]:
-        """The result with the summed loss, and whether all ranks' parameters are agreed on."""
+    ) -> tuple[StepResult, Message, bool]:
+        """The result with the summed loss, the summed gradients, and whether all are agreed on.
+
+        This is the step's one collective. Nothing may move before its end, which brings the news
+        of any rank's failure or NaN.
+        """
         layout = self._layout
         if frozen := [name for name, param in layout.params.items() if not param.requires_grad]:
             action += f" with {frozen} frozen"
 
-        def numbers(own: StepResult) -> list[float]:
+        def write(own: StepResult) -> Message:
             sandbox.gradients.include(own.params.values())
-            troubles = own.outcome is Outcome.SKIPPED, bool(reduction.non_finite_locals(layout))
-            return [own.loss, not layout.knows(own.params), *troubles]
+            flags = not layout.knows(own.params), own.outcome is Outcome.SKIPPED
+            numbers = float(own.loss), *flags, self._block is not None and self._block.wants_meeting()
+            if self.group.size == 1:
+                return Message(numbers)
+            return self._reduction.write(own.params, own.outcome is Outcome.FINITE, numbers)
 
         with _seeded(seed):
-            own, (loss, unknown, skipped, non_finite) = self.group.tally(action, work, numbers)
+            own, sums = self.group.pool(action, work, write)
+        loss, unknown, skipped, meetings = sums.numbers
+        self.must_meet = bool(meetings)
         if skipped:
-            return StepResult(math.nan, own.params, Outcome.SKIPPED), not unknown
-        if non_finite and not unknown:
-            reduction.spread_non_finite(self.group, layout)
-        return StepResult(loss, own.params), not unknown
+            return StepResult(math.nan, own.params, Outcome.SKIPPED), sums, not unknown
+        return StepResult(loss, own.params), sums, not unknown
 
-    def _reduce_and_finish(self, result: StepResult, weight: float) -> StepResult:
-        group, layout, used = self.group, self._layout, result.params
+    def _finish_together(self, result: StepResult, sums: Message, weight: float) -> StepResult:
+        group, layout, used, is_finite = self.group, self._layout, result.params, False
         if group.size > 1:
-            used = reduction.reduce_gradients(
-                group, layout, used, weight, self._norms, self.has_momentum
-            )
+            used, is_finite = self._reduction.deliver(sums, used, weight)
+        outcome = Outcome.FINITE if is_finite else Outcome.UNCHECKED
         peers = Peers(partial(reduction.whole_norms, group, layout), self._owners.elsewhere)
         try:
-            return self.finish(StepResult(result.loss * weight, used), peers)
+            return self.finish(StepResult(result.loss * weight, used, outcome), peers)
         finally:
             self._owners.share_values(used)
 
@@ -171,12 +178,12 @@ class DistributedEngine(Engine):
             modules = self.state.modules().values()
             if self._sharded:
                 refuse_joint_guides(modules, str(self._plate))
-            self._norms = [module for module in modules if isinstance(module, NormBase)]
+            self._reduction.norms = [module for module in modules if isinstance(module, NormBase)]
             return probe
 
         self._layout.extend(self.group.together("meeting new parameters", look), used)
         self._owners.assign(self.parts.optim)
-        shapes = [tuple(buffer.shape) for norm in self._norms for buffer in norm.buffers()]
+        shapes = [tuple(b.shape) for norm in self._reduction.norms for b in norm.buffers()]
         self.group.together(f"normalising with statistics of shapes {shapes}")
 
     def save(self, path: StrPath, fit: dict[str, Any] | None = None) -> None:

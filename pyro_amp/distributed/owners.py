@@ -5,18 +5,19 @@ from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyro_amp.distributed.layout import Layout
-from pyro_amp.distributed.reduction import sum_all
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.state import moments_of
 from pyro_amp.train.group import Group
+
+_WORTH_DIVIDING = 2**24  # Bytes of global parameters. Sending them costs a second collective.
 
 
 class Owners:
     """A global parameter's owner alone keeps its optimizer state, and updates it for all."""
 
-    def __init__(self, group: Group, layout: Layout, always: bool) -> None:
-        """Unless `always`, only parameters whose state some ranks lack get an owner."""
-        self._group, self._layout, self._always = group, layout, always
+    def __init__(self, group: Group, layout: Layout, may_divide: bool) -> None:
+        """Unless they are divided, only parameters whose state some ranks lack get an owner."""
+        self._group, self._layout, self._may_divide = group, layout, may_divide
         self.by_name: dict[str, int] = {}
         self.elsewhere: frozenset[int] = frozenset()  # The ids of those that others own.
 
@@ -26,6 +27,7 @@ class Owners:
             return
         shared = {name: p for name, p in layout.params.items() if name not in layout.local_axes}
         self.by_name = {name: rank for name, rank in self.by_name.items() if name in shared}
+        divides = self._may_divide and sum(p.nbytes for p in shared.values()) >= _WORTH_DIVIDING
         loads = [0] * group.size
         for name, rank in self.by_name.items():
             loads[rank] += shared[name].nbytes
@@ -34,7 +36,7 @@ class Owners:
         held = group.exchange({name for name, state in states.items() if moments_of(state)})
         for name in sorted(shared.keys() - self.by_name, key=lambda n: (-shared[n].nbytes, n)):
             holders = [rank for rank in range(group.size) if name in held[rank]]
-            if self._always or 0 < len(holders) < group.size:
+            if divides or 0 < len(holders) < group.size:
                 owner = self.by_name[name] = min(
                     holders or range(group.size), key=loads.__getitem__
                 )
@@ -50,6 +52,9 @@ class Owners:
     def share_values(self, updated: dict[str, Tensor]) -> None:
         params = [param for name, param in updated.items() if name in self.by_name]
         # Adding zeros is exact, and takes one collective where broadcasts take one for each rank.
-        parts = [torch.zeros_like(p) if id(p) in self.elsewhere else p for p in params]
-        for param, value in zip(params, sum_all(self._group, parts)):
-            param.copy_(value)
+        for dtype in dict.fromkeys(param.dtype for param in params):
+            alike, device = [p for p in params if p.dtype is dtype], self._group.device
+            parts = [torch.zeros_like(p) if id(p) in self.elsewhere else p for p in alike]
+            flat = self._group.sum(torch.cat([part.to(device).reshape(-1) for part in parts]))
+            for param, value in zip(alike, flat.split([p.numel() for p in alike])):
+                param.copy_(value.view(param.shape))

@@ -45,6 +45,7 @@ class Block(NamedTuple):
     kwargs: Mapping[str, Any]
     schedules: Mapping[str, list] = {}  # More keywords, with at least `most` values of each.
     screen: Screen | None = None  # Is shown the loss before the update, and may forbid it.
+    wants_meeting: Callable[[], bool] = bool  # Whether this rank has news for all, afterwards.
 
 
 class Engine:
@@ -60,6 +61,7 @@ class Engine:
         self._bad_matrix: str | None = None  # What its error said, if it was of that kind.
         self._faults_named: set[str] = set()
         self.failed_before_update = False  # Whether the last block raised, and moved nothing.
+        self.must_meet = True  # False once the last block has shown that no rank wants a meeting.
 
     def step(self, args: tuple, kwargs: dict) -> StepResult:
         """Gradients, then the update unless the objective has made it already."""
@@ -85,7 +87,7 @@ class Engine:
     def take_steps(self, block: Block) -> list[float]:
         """Take from one to `block.most` steps for `fit`, and return their losses."""
         self._block, self._screen = block, block.screen
-        self.failed_before_update = False
+        self.failed_before_update, self.must_meet = False, True
         try:
             scheduled = {name: values[0] for name, values in block.schedules.items()}
             loss = block.step(*block.args, **block.kwargs, **scheduled)

@@ -10,6 +10,7 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pyro
 import pyro.distributions as dist
@@ -21,7 +22,7 @@ from pyro.infer.autoguide import AutoDelta, AutoDiagonalNormal, AutoNormal, init
 from torch import nn
 
 from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning
-from pyro_amp.distributed import DistributedSVI, shard
+from pyro_amp.distributed import DistributedSVI, owners, shard
 from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
 from pyro_amp.train.fit import convergence
 from tests.helpers import no_guide, store, values
@@ -299,11 +300,12 @@ def local_parameters_are_never_sent(folder):
             per_step.append(list(sent))
     finally:
         td.all_reduce = real
-    assert per_step[0] == per_step[1] and len(sent) == 3
+    assert per_step[0] == per_step[1] and len(sent) == 1
 
 
 @scenario
-def each_global_has_its_optimizer_state_on_one_rank(folder):
+@mock.patch.object(owners, "_WORTH_DIVIDING", 0)
+def each_large_global_has_its_optimizer_state_on_one_rank(folder):
     def model(y, step):
         if step >= 2:  # Late, and so owned otherwise than in a run that has it from the start.
             wide = pyro.param("wide", torch.ones(50))

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ class Fit:
                 total, done = options.num_steps, report.steps
                 with tqdm(total=total, initial=done, unit="step", disable=hidden) as bar:
                     while report.reason is None:
-                        if self._take_block():
+                        if self._take_block(signals):
                             if not hidden:
                                 self._show(bar)
                             self._after_block(signals)
@@ -132,7 +132,7 @@ class Fit:
             return reason
         return None
 
-    def _take_block(self) -> bool:
+    def _take_block(self, signals: DeferredSignals) -> bool:
         """False if a recovery took the place of any step."""
         engine, options, most = self._engine, self._options, self._steps_until_due()
         recovery, first = self._recovery, engine.state.steps_taken
@@ -150,10 +150,11 @@ class Fit:
         self._args = self._next_batch() + tuple(options.args)
         screen = recovery.screen if recovery else None
         engine.expect(options.num_steps - self.report.steps)
+        wants_meeting = partial(self._wants_meeting, signals)
         start = time.perf_counter()
         try:
             losses = engine.take_steps(
-                Block(most, self._step, self._args, options.kwargs, values, screen)
+                Block(most, self._step, self._args, options.kwargs, values, screen, wants_meeting)
             )
         except Exception as error:
             self._scheduled = {name: column[0] for name, column in values.items()}
@@ -220,10 +221,12 @@ class Fit:
                 self._finish(monitor.name)
         if report.steps >= options.num_steps:
             self._finish("num_steps")
+        stops, signalled = 0.0, list[float]()
         try:
-            _, (stops, *signalled) = self._engine.group.tally(
-                "fit", self._call_back, lambda wish: [wish, *signals.are_pending()]
-            )
+            if self._engine.must_meet or report.reason:
+                _, (stops, *signalled) = self._engine.group.tally(
+                    "fit", self._call_back, lambda wish: [wish, *signals.are_pending()]
+                )
         except BaseException:
             self._save()
             raise
@@ -233,6 +236,12 @@ class Fit:
             self._save()
         if any(signalled):
             signals.deliver(number for number, count in zip(DEFERRED, signalled) if count)
+
+    def _wants_meeting(self, signals: DeferredSignals) -> bool:
+        """Whether the step in progress may leave this rank with something to tell the others."""
+        options, steps = self._options, self._engine.state.steps_taken + 1
+        calls_back = options.callback is not None and steps % options.callback_every == 0
+        return calls_back or any(signals.are_pending())
 
     def _call_back(self) -> bool:
         """Only True stops: a callback may well return the loss, or a count of bytes written."""
