@@ -56,9 +56,13 @@ def set_state(state: RandomState) -> None:
     np.random.set_state(numpy_state)
 
 
-def seed(value: int) -> None:
+def seed_torch(value: int) -> None:
     torch.default_generator.manual_seed(value)
     if kind := _accelerator():
         getattr(torch, kind).manual_seed(value)
+
+
+def seed(value: int) -> None:
+    seed_torch(value)
     random.seed(value)
     np.random.seed(value % 2**32)

@@ -22,7 +22,8 @@ from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import AmpOptim, Peers
 from pyro_amp.train.chunks import ChunkSum, explaining_empty_data
 from pyro_amp.train.engine import Engine
-from pyro_amp.train.group import Group, Message
+from pyro_amp.train.group import Group
+from pyro_amp.train.messages import Message
 from pyro_amp.train.state import RunState
 
 
@@ -43,6 +44,7 @@ class DistributedEngine(Engine):
         self._layout = Layout(group, plate, local_params)
         self._owners = Owners(group, self._layout, may_divide=plate is not None)
         self._reduction = reduction.Reduction(group, self._layout, self.has_momentum)
+        self._was_compiled = False  # Then the model draws from torch's generators alone.
         self._uncut: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
         self._sharded: Any = None  # The model and guide, if each rank holds only some rows.
         if plate is not None and group.size > 1:
@@ -118,13 +120,18 @@ class DistributedEngine(Engine):
         def write(own: StepResult) -> Message:
             sandbox.gradients.include(own.params.values())
             flags = not layout.knows(own.params), own.outcome is Outcome.SKIPPED
-            numbers = float(own.loss), *flags, self._block is not None and self._block.wants_meeting()
+            numbers = (
+                float(own.loss),
+                *flags,
+                self._block is not None and self._block.wants_meeting(),
+            )
             if self.group.size == 1:
                 return Message(numbers)
             return self._reduction.write(own.params, own.outcome is Outcome.FINITE, numbers)
 
-        with _seeded(seed):
+        with _seeded(seed, torch_only=self._was_compiled):
             own, sums = self.group.pool(action, work, write)
+        self._was_compiled = own.outcome is Outcome.FINITE
         loss, unknown, skipped, meetings = sums.numbers
         self.must_meet = bool(meetings)
         if skipped:
@@ -236,12 +243,17 @@ class DistributedEngine(Engine):
 
 
 @contextmanager
-def _seeded(seed: int | None) -> Iterator[None]:
+def _seeded(seed: int | None, torch_only: bool = False) -> Iterator[None]:
     """A rank's own noise, which leaves the generators that all ranks share as they were."""
-    with Sandbox(random=seed is not None, buffers=None):
-        if seed is not None:
-            random_state.seed(seed)
+    if seed is None:
         yield
+        return
+    shared: Any = random_state.torch_state() if torch_only else random_state.get_state()
+    try:
+        (random_state.seed_torch if torch_only else random_state.seed)(seed)
+        yield
+    finally:
+        (random_state.set_torch_state if torch_only else random_state.set_state)(shared)
 
 
 def _first_chunk(chunks: Iterator) -> list[tuple]:

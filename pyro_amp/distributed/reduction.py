@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pyro_amp._internal.finite import all_finite
+from pyro_amp._internal._upstream import foreach_copy, foreach_mul
+from pyro_amp._internal.finite import all_finite, one
 from pyro_amp.distributed.layout import Layout
-from pyro_amp.train.group import Group, Message
+from pyro_amp.train.group import Group
+from pyro_amp.train.messages import Message
 
 
-def _like(total: Tensor, tensor: Tensor) -> Tensor:
-    return (total if tensor.is_complex() else total.real).to(tensor)
+class _Usage(NamedTuple):
+    """How many ranks used a parameter, have a gradient of each kind, or have only momentum."""
 
-
-def _stored(grad: Tensor) -> Tensor:
-    return grad.coalesce().values() if grad.is_sparse else grad
+    used: float
+    dense: float
+    sparse: float
+    coasting: float
 
 
 class Reduction:
@@ -29,31 +33,30 @@ class Reduction:
         self.norms: list[nn.Module] = []  # Their running statistics are averaged.
         self._by_rows: list[str] = []  # Global parameters whose last gradients were sparse.
 
-    def _trained(self) -> dict[str, Tensor]:
-        return {name: param for name, param in self._layout.params.items() if param.requires_grad}
-
     def _statistics(self) -> list[Tensor]:
         return [b for norm in self.norms for b in norm.buffers() if b.is_floating_point()]
 
-    @torch.no_grad()
+    def _is_sent(self, name: str) -> bool:
+        return name not in self._layout.local_axes and name not in self._by_rows
+
     def write(self, used: dict[str, Tensor], are_finite: bool, numbers: tuple = ()) -> Message:
-        """Changes nothing. A local gradient adds only a number that is finite if all of it is."""
+        """Changes nothing. Gradients that stay behind add a number that is finite if they are."""
         counts: list[int] = []
-        tensors, unsent = [], []
-        for name, param in self._trained().items():
-            grad = param.grad
-            if grad is None:
+        tensors, witness = [], one(self._group.device)
+        for name, param in self._layout.params.items():
+            if not param.requires_grad:
+                continue
+            if (grad := param.grad) is None:
                 counts += name in used, False, False, self._has_momentum(param)
             else:
                 counts += name in used, not grad.is_sparse, grad.is_sparse, False
-            if name not in self._layout.local_axes and name not in self._by_rows:
+            if self._is_sent(name):
                 tensors.append(torch.zeros_like(param) if grad is None else grad.to_dense())
             elif grad is not None and not are_finite:
-                unsent.append(_stored(grad).sum().real.float().to(self._group.device))
-        witness = sum(unsent, torch.zeros((), dtype=torch.float32, device=self._group.device))
+                values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
+                witness = witness + values.sum().abs().to(witness)
         return Message(numbers, counts, [*tensors, *self._statistics(), witness])
 
-    @torch.no_grad()
     def deliver(
         self, total: Message, used: dict[str, Tensor], factor: float
     ) -> tuple[dict[str, Tensor], bool]:
@@ -62,53 +65,65 @@ class Reduction:
         Returns the parameters that any rank used, and whether all gradients are surely finite.
         Each parameter has a gradient on all ranks or on none.
         """
-        group, layout, trained = self._group, self._layout, self._trained()
-        flags = dict(zip(trained, zip(*(total.counts[i::4] for i in range(4)))))
-        by_rows = [n for n, f in flags.items() if f[2] and not f[1] and n not in layout.local_axes]
+        group, layout, counts = self._group, self._layout, iter(total.counts)
+        trained = [name for name, param in layout.params.items() if param.requires_grad]
+        usage = dict(zip(trained, map(_Usage, counts, counts, counts, counts)))
+        sparse = [name for name, ranks in usage.items() if ranks.sparse and not ranks.dense]
+        by_rows = [name for name in sparse if name not in layout.local_axes]
         if by_rows != self._by_rows:  # Rounding must not depend on what earlier steps were like.
             self._by_rows = by_rows
             _, total = group.pool("summing", lambda: None, lambda _: self.write(used, False))
+        sums, grads, totals = iter(total.tensors), [], []
+        for name, ranks in usage.items():
+            param: Any = layout.params[name]
+            if name in by_rows:
+                param.grad = _sum_rows(group, name, param) * factor
+            elif param.grad is None and name in sparse:
+                param.grad = _no_rows(param)
+            elif param.grad is None and (ranks.dense or (ranks.used and ranks.coasting)):
+                param.grad = torch.zeros_like(param)
+            if self._is_sent(name):
+                summed = next(sums)
+                if ranks.dense:
+                    param.grad = param.grad.to_dense()
+                    grads.append(param.grad)
+                    totals.append(summed if param.is_complex() else summed.real)
+        with torch.no_grad():
+            if grads:
+                foreach_copy(grads, totals)
+                if factor != 1:
+                    foreach_mul(grads, factor)
+            for buffer, summed in zip(self._statistics(), sums):
+                buffer.copy_(summed.real / group.size)
         if not total.is_finite:
             spread_non_finite(group, layout)
-        sums, result = iter(total.tensors), {}
-        for name, param in trained.items():
-            is_used, is_dense, is_sparse, coasts = flags[name]
-            if name in layout.local_axes:
-                summed = param.grad
-            else:
-                summed = _sum_rows(group, param) if name in by_rows else _like(next(sums), param)
-                summed = summed if factor == 1 else summed.mul_(factor)
-            if (is_dense or is_sparse) and summed is not None:
-                param.grad = summed
-            elif is_dense or is_sparse or (is_used and coasts):
-                param.grad = _no_rows(param) if is_sparse else torch.zeros_like(param)
-            if is_used:
-                result[name] = param
-        for buffer, summed in zip(self._statistics(), sums):
-            buffer.copy_(summed.real / group.size)
         # A sum can overflow later too: when it is narrowed, or when repeated rows add up.
-        is_plain = not by_rows and all(p.dtype is total.tensors[0].dtype for p in result.values())
+        is_plain = not by_rows and all(g.dtype is t.dtype for g, t in zip(grads, totals))
+        result = {name: layout.params[name] for name, ranks in usage.items() if ranks.used}
         return result, total.is_finite and is_plain
 
 
-def _no_rows(param: Tensor) -> Tensor:
-    rows = torch.zeros(1, 0, dtype=torch.long, device=param.device)
-    return torch.sparse_coo_tensor(rows, param[:0].clone(), param.shape, check_invariants=False)
+def _no_rows(param: Tensor, dims: int = 1) -> Tensor:
+    rows = torch.zeros(dims, 0, dtype=torch.long, device=param.device)
+    values = param.new_zeros(0, *param.shape[dims:])
+    return torch.sparse_coo_tensor(rows, values, param.shape, check_invariants=False)
 
 
-def _sum_rows(group: Group, param: Tensor) -> Tensor:
+def _sum_rows(group: Group, name: str, param: Tensor) -> Tensor:
     """Sends only the rows in use, and keeps those whose gradient is zero: they too must age."""
-    grad = _no_rows(param) if param.grad is None else param.grad
-    grad = (grad if grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)).coalesce()
-    counts = torch.zeros(group.size, dtype=torch.long, device="cpu")
-    counts[group.rank] = len(grad.values())
-    sizes, everyone = group.sum(counts).tolist(), []
-    for own in (grad.indices()[0], grad.values()):
+    grad = None if param.grad is None else param.grad.detach().coalesce()
+    table = torch.zeros(2, group.size, dtype=torch.long, device="cpu")
+    if grad is not None:
+        table[0, group.rank], table[1, group.rank] = len(grad.values()), grad.sparse_dim()
+    sizes, dims = group.sum(table).tolist()
+    if len(set(dims) - {0}) > 1:
+        raise ValueError(f"The ranks pick rows of {name!r} along different dimensions. Use one.")
+    grad, everyone = _no_rows(param, max(dims)) if grad is None else grad, []
+    for own in (grad.indices().T, grad.values()):
         everyone.append(own.new_zeros(sum(sizes), *own.shape[1:]))
         everyone[-1].split(sizes)[group.rank].copy_(own)
     rows, values = map(group.sum, everyone)
-    summed = torch.sparse_coo_tensor(rows[None], values, param.shape, check_invariants=False)
-    return summed.coalesce()
+    return torch.sparse_coo_tensor(rows.T, values, param.shape, check_invariants=False).coalesce()
 
 
 def spread_non_finite(group: Group, layout: Layout) -> None:

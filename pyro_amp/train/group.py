@@ -1,54 +1,21 @@
 """A group of processes, whose collectives end in an error on every rank, rather than in a hang."""
 
-import math
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from pyro_amp._internal.warnings import warn
+from pyro_amp.train.messages import Envelope, Message, Post
 
 Result = TypeVar("Result")
-_FIELDS = 6  # In a rank's header: whether it has failed, what it is doing, and its numbers.
-_CHEAP_PADDING = 2**18  # Elements.
-
-
-class Message(NamedTuple):
-    """What a rank adds to a sum, or the sum."""
-
-    numbers: Sequence[float] = ()  # Up to four, which keep their float64 precision.
-    counts: Sequence[int] = ()
-    tensors: Sequence[Tensor] = ()  # Their sums have the widest of their dtypes.
-    is_finite: bool = False  # Set in a sum, if its tensors surely are.
-
-
-class _Envelope:
-    """The length and dtype of the next collective.
-
-    They must be equal on all ranks, also on one that has failed or is out of step.
-    """
-
-    def __init__(self, length: int) -> None:
-        self.shape = self._last = self._smallest = length, torch.float32
-
-    def follow(self, shape: tuple[int, torch.dtype]) -> None:
-        """Fit the messages that recur, but do not pad many short ones to a great length."""
-        if shape != self._smallest and (shape[0] <= _CHEAP_PADDING or shape == self._last):
-            self.shape = shape
-        elif self.shape[0] > _CHEAP_PADDING:
-            self.shape = self._smallest
-        self._last = shape
-
-
-_ENVELOPES: WeakKeyDictionary[Any, _Envelope] = WeakKeyDictionary()  # For each process group.
+_POSTS: WeakKeyDictionary[Any, Post] = WeakKeyDictionary()  # For each process group.
 
 
 class Group:
@@ -148,56 +115,37 @@ class Group:
         """
         if self.size == 1:
             return (result := work()), write(result)
-        failure: BaseException | None = None
+        if (post := _POSTS.get(key := self._group or dist.group.WORLD)) is None:
+            post = _POSTS[key] = Post(self.rank, self.size, self.device)
         try:
             own = write(result := work())
-            flat = self._pack(action, own)
+            envelope = post.envelope_for(own)
+            envelope.fill(own)
         except BaseException as error:
-            failure, own = error, Message()
-            flat = self._pack(action, own, has_failed=True)
-        start, shape = self.size * _FIELDS * 4, (len(flat), flat.dtype)
-        end = start + len(own.counts)
-        envelope = _ENVELOPES.setdefault(self._group or dist.group.WORLD, _Envelope(start + 1))
-        if shape != envelope.shape:  # The header goes ahead, alone.
-            padded = flat.new_zeros(envelope.shape[0], dtype=envelope.shape[1])
-            padded[:start] = flat[:start].real
-            front = self.sum(padded)[:start].cpu()
-            numbers = self._check_headers(front, action, failure)
-        if shape == envelope.shape or own.counts or own.tensors:
-            self.sum(flat)
-            flat[end] = flat[end:].sum()  # Finite only if each term is.
-            front = flat[: end + 1].cpu()
-            numbers = self._check_headers(front[:start], action, failure)
-        envelope.follow(shape)
-        *counts, witness = front[start:].real.tolist() or [0.0]
-        parts = flat[end + 1 :].split_with_sizes([tensor.numel() for tensor in own.tensors])
-        sums = [part.view(tensor.shape) for part, tensor in zip(parts, own.tensors)]
-        return result, Message(numbers[: len(own.numbers)], counts, sums, math.isfinite(witness))
+            self._send(post.expected, action, 0, Message(), error)
+            raise
+        if envelope is not post.expected:  # The header goes ahead, to agree on the rest.
+            total = self._send(post.expected, action, envelope.code, Message(own.numbers))
+        if envelope is post.expected or envelope is not post.bare:
+            total = self._send(envelope, action, envelope.code, own)
+        post.note(envelope)
+        return result, total
 
-    def _pack(self, action: str, own: Message, has_failed: bool = False) -> Tensor:
-        dtype = reduce(torch.promote_types, {t.dtype for t in own.tensors}, torch.float32)
-        parts = [tensor.to(self.device, dtype).reshape(-1) for tensor in own.tensors]
-        code = zlib.crc32(f"{action}{dtype}{[len(own.counts), *map(Tensor.numel, parts)]}".encode())
-        # Each rank fills only its own row, in pieces of 16 bits, so that the sum loses nothing.
-        headers = np.zeros((self.size, _FIELDS))
-        headers[self.rank, : 2 + len(own.numbers)] = has_failed, code, *own.numbers
-        front = np.concatenate([headers.view(np.uint16).ravel(), [*own.counts, 0]], dtype="float32")
-        return torch.cat([torch.from_numpy(front).to(self.device, non_blocking=True), *parts])
-
-    def _check_headers(self, summed: Tensor, action: str, failure: Any) -> list[float]:
-        """Raise if any rank has failed or is out of step, or else sum the ranks' numbers."""
-        headers = summed.real.numpy().astype(np.uint16).view(np.float64).reshape(-1, _FIELDS)
-        failures, codes, *numbers = headers.T.tolist()
+    def _send(
+        self, envelope: Envelope, action: str, code: int, own: Message, failure: Any = None
+    ) -> Message:
+        envelope.address(failure is not None, zlib.crc32(action.encode(), code), own)
+        self.sum(envelope.flat)
+        failures, codes, total = envelope.read(own)
         if any(failures):
             reports = self.exchange(failure and f"{type(failure).__name__}: {failure}")
-            if failure is not None:
-                raise failure
-            rank, report = next(pair for pair in enumerate(reports) if pair[1])
-            raise RuntimeError(f"Rank {rank} failed, so all ranks stop. It raised {report}")
-        if len(set(codes)) > 1:
+            if failure is None:
+                rank, report = next(pair for pair in enumerate(reports) if pair[1])
+                raise RuntimeError(f"Rank {rank} failed, so all ranks stop. It raised {report}")
+        elif len(set(codes)) > 1:
             doing = "; ".join(f"rank {r}: {a[:200]}" for r, a in enumerate(self.exchange(action)))
             raise RuntimeError(
                 f"The ranks are out of step ({doing}). Every rank must make the same calls in the "
                 "same order, and freeze the same parameters."
             )
-        return list(map(sum, numbers))
+        return total

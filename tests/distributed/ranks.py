@@ -6,12 +6,16 @@ Run as `python -m tests.distributed.ranks FOLDER SIZE NAME...`. It forks, so tor
 import datetime
 import math
 import os
+import random
 import signal
 import sys
+import time
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -141,13 +145,13 @@ def equal_seeds_draw_different_noise(folder):
     def guide():
         with pyro.plate("rows", 1000, subsample_size=2) as rows:
             z = pyro.sample("z", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0))
-        draws.append((z[0].item(), tuple(rows.tolist())))
+        draws.append((z[0].item(), tuple(rows.tolist()), np.random.rand(), random.random()))
 
     svi = DistributedSVI(guide, guide, SGD({}), AmpTraceELBO())
     pyro.set_rng_seed(0)
     svi.step()
-    noise, rows = zip(*gathered(draws[-1]))
-    assert len(set(noise)) == len(set(rows)) == td.get_world_size()
+    assert {len(set(each)) for each in zip(*gathered(draws[-1]))} == {td.get_world_size()}
+    assert len(set(gathered((torch.rand(()).item(), np.random.rand(), random.random())))) == 1
 
 
 @scenario
@@ -286,21 +290,83 @@ def continues_the_relay(folder):
     svi.save(folder / "relay.pt")
 
 
+def collectives(work):
+    """The bytes of each that `work` makes, counted below every way to start one."""
+    with mock.patch.object(td, "all_reduce", wraps=td.all_reduce) as spy:
+        before = td.group.WORLD._get_sequence_number_for_group()
+        work()
+        assert td.group.WORLD._get_sequence_number_for_group() - before == spy.call_count
+    return [call.args[0].nbytes for call in spy.call_args_list]
+
+
 @scenario
-def local_parameters_are_never_sent(folder):
-    real, sent = td.all_reduce, []
-    td.all_reduce = lambda tensor, **options: (sent.append(tensor.nbytes), real(tensor, **options))
-    try:
-        per_step = []
-        for cells in (10, 1000):
-            svi = sharded(AutoNormal)
-            svi.step(torch.zeros(cells))
-            sent.clear()
-            svi.step(torch.zeros(cells))
-            per_step.append(list(sent))
-    finally:
-        td.all_reduce = real
-    assert per_step[0] == per_step[1] and len(sent) == 1
+def a_step_is_one_collective_without_local_parameters(folder):
+    def steady(svi, *args):
+        svi.fit(2, args, progress=False)
+        svi.step(*args)
+        svi.step(*args)
+        return collectives(lambda: svi.step(*args))
+
+    def fit(steps, **options):
+        return collectives(lambda: svi.fit(steps, (y,), progress=False, **options))
+
+    y, few = torch.zeros(1000), steady(sharded(AutoNormal), torch.zeros(10))
+    svi = sharded(AutoNormal, elbo=AmpTraceELBO(compile="strict"))
+    assert steady(svi, y) == few and len(few) == 1
+    assert len(fit(9)) - len(fit(4)) == 5
+    calls = []  # Only one rank knows when the callback is due.
+    callback = None if td.get_rank() else lambda step, loss: calls.append(step)
+    assert len(fit(8, callback=callback, callback_every=100)) == len(fit(8)) and not calls
+    fit(8, callback=callback, callback_every=4)
+    assert len(calls) == (0 if td.get_rank() else 2)
+
+    def large():
+        pyro.factor("f", -pyro.param("wide", torch.ones(2**18)).square().sum())
+        pyro.factor("g", -pyro.param("precise", torch.ones(()).double()).square())
+
+    pyro.clear_param_store()
+    svi = DistributedSVI(large, no_guide, SGD({"lr": 0.1}), AmpTraceELBO())
+    assert len(steady(svi)) == 1
+    assert store()["precise"].item() == pytest.approx(0.8**5, rel=1e-14)
+    close(store()["wide"].detach(), torch.full([2**18], 0.8**5))
+    with pytest.raises(RuntimeError, match="out of step"):  # Though their messages differ in size.
+        svi.step() if td.get_rank() else sharded().step(y)
+    svi.evaluate_loss()
+    assert max(collectives(svi.evaluate_loss)) < 1000
+
+
+@scenario
+def a_sum_that_overflows_is_skipped(folder):
+    def model(slope):
+        p = pyro.param("p", torch.zeros(2))
+        pyro.factor("f", ((p - p.detach()) * slope).sum())
+
+    svi = DistributedSVI(model, no_guide, SGD({"lr": 1.0}), AmpTraceELBO(compile="strict"))
+    svi.step(torch.tensor(1.0))
+    with pytest.warns(PyroAmpWarning, match="non-finite gradients in 'p'"):
+        svi.step(torch.tensor(2e38))
+    assert store()["p"].tolist() == [1, 1]
+
+
+@scenario
+def sparse_and_complex_gradients(folder):
+    def run(kind, pick):
+        pyro.clear_param_store()
+        table = nn.Embedding.from_pretrained(torch.ones(6, 2), freeze=False, sparse=True)
+
+        def model(rows, weight):
+            pyro.factor("g", -(pyro.param("c", torch.ones((), dtype=torch.cfloat)) - 1j).abs())
+            if len(rows):
+                pyro.factor("f", -weight * (pyro.module("table", table)(rows) ** 2).sum())
+
+        svi = kind(model, no_guide, SGD({"lr": 0.05, "momentum": 0.5}), AmpTraceELBO())
+        return [
+            svi.step(*pick(rows)) for rows in torch.tensor([[0, 3, 3], [1, 3, 5]] * 2)
+        ], values()
+
+    rank, size = td.get_rank(), td.get_world_size()
+    expected = run(SVI, lambda rows: (rows, 1.0))
+    close(run(DistributedSVI, lambda rows: (rows[rank::size], size)), expected)
 
 
 @scenario
@@ -388,6 +454,50 @@ def fit_converges_and_resumes(folder):
 
 
 @scenario
+def schedules_and_schedulers_follow_one_process_and_resume(folder):
+    def model(y, weight):
+        with pyro.poutine.scale(scale=weight):
+            hierarchy(y)
+
+    def run(kind, pick, interval, compile, **options):
+        pyro.clear_param_store()
+        guide = AutoDelta(hierarchy, init_loc_fn=init_to_feasible)
+        optim = ExponentialLR(
+            {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.05}, "gamma": 0.8}
+        )
+        svi = kind(model, lambda y, weight: guide(y), optim, AmpTraceELBO(compile=compile))
+        losses = svi.fit(
+            9,
+            loader=[pick(Y), pick(Y + 1)],
+            schedules={"weight": lambda step: 1 / (1 + step)},
+            scheduler_interval=interval,
+            progress=False,
+            **options,
+        )
+        return losses, values()
+
+    def kill(step, loss):
+        if step == 6 and td.get_rank() == 1:
+            raise KeyError("killed")
+
+    ranks = partial(DistributedSVI, shard_plate="cells")
+    for interval, compile in (("step", False), ("epoch", "strict")):
+        losses, whole = run(SVI, torch.clone, interval, False)
+        expected = run(ranks, shard, interval, compile)
+        close(expected, (losses, own_rows(whole)))
+        again = partial(run, ranks, shard, interval, compile, checkpoint=folder / f"{interval}.pt")
+        with pytest.raises((KeyError, RuntimeError), match="killed"):
+            again(callback=kill, callback_every=3, checkpoint_every=4)
+        torch.testing.assert_close(again(), expected, rtol=0, atol=0)
+
+
+@scenario
+def a_callback_on_one_rank_stops_all(folder):
+    svi, stop = sharded(), (lambda step, loss: True) if td.get_rank() == 1 else None
+    assert len(svi.fit(9, (shard(Y),), callback=stop, callback_every=3, progress=False)) == 3
+
+
+@scenario
 def a_signal_to_one_rank_stops_and_saves_all(folder):
     def callback(step, loss):
         if step == 2 and td.get_rank() == 1:
@@ -397,6 +507,16 @@ def a_signal_to_one_rank_stops_and_saves_all(folder):
     with pytest.raises(KeyboardInterrupt):
         sharded().fit(9, (shard(Y),), callback=callback, checkpoint=folder / "a.pt", progress=False)
     assert torch.load(folder / "a.pt")["steps"] == 2
+
+    class Loader(list):  # Without a callback, the news travels with the next step's gradients.
+        def __iter__(self):
+            for step, batch in enumerate(super().__iter__()):
+                callback(step, None)
+                yield batch
+
+    with pytest.raises(KeyboardInterrupt):
+        sharded().fit(9, loader=Loader([shard(Y)] * 9), checkpoint=folder / "b.pt", progress=False)
+    assert torch.load(folder / "b.pt")["steps"] == 3
 
 
 @scenario
@@ -456,8 +576,9 @@ def main(rank, folder, size, names):
     for name in names:
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
+        start = time.process_time()
         SCENARIOS[name](folder)
-        print(f"passed {name}", flush=True)
+        print(f"passed {name} in {time.process_time() - start:.1f} s", flush=True)
     td.destroy_process_group()
 
 

@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+import torch.distributed as td
 
 from pyro_amp import SVI, PyroAmpWarning
 from pyro_amp.distributed import shard
+from pyro_amp.train.group import Group
 from tests.distributed.ranks import SCENARIOS, Y, close, sharded
 from tests.helpers import run_python, values
 
@@ -62,3 +64,23 @@ def test_shard_takes_tensors_arrays_and_indices():
     assert shard([4, 2]).tolist() == [4, 2]
     with pytest.raises(ValueError, match="differ in length"):
         shard((Y, Y[1:]))
+
+
+@pytest.mark.parametrize(
+    "asked, accelerator, expected",
+    [
+        ("undefined", "cuda", "cuda:1"),
+        ("undefined", "cpu", "cpu"),
+        ("nccl", "cuda", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cuda", "cuda:1"),
+        ("gloo", "cuda", "cpu"),
+    ],
+)
+def test_collectives_use_a_device_that_the_backend_takes(asked, accelerator, expected, monkeypatch):
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device(accelerator))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    config = str(td.BackendConfig(td.Backend(asked)))  # As `init_process_group` makes it.
+    answers = {"is_initialized": True, "get_rank": 0, "get_world_size": 2}
+    for name, answer in {**answers, "get_backend": asked, "get_backend_config": config}.items():
+        monkeypatch.setattr(td, name, lambda *group, answer=answer: answer)
+    assert Group.of().device == torch.device(expected)

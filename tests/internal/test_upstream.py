@@ -94,6 +94,8 @@ def test_list_kernels(device):
     assert tensors[0].tolist() == [4, 0] and not found
     upstream.flag_non_finite([torch.tensor([math.nan])], found, torch.ones(()))
     assert found
+    upstream.foreach_copy(tensors, [torch.ones(2, dtype=torch.float64)])
+    assert tensors[0].tolist() == [1, 1]
 
 
 def test_fused_adam_leaves_counting_to_its_caller(device):
