@@ -87,6 +87,8 @@ class DistributedEngine(Engine):
                     "stream. Nothing has moved: call step_chunked again, with them in the first "
                     "chunk."
                 )
+            # The next collective reuses the memory of these.
+            sums = sums._replace(tensors=[tensor.clone() for tensor in sums.tensors])
             weight = self._coverage_weight(total)
             sandbox.keep()
         return self._finish_together(result, sums, weight)
