@@ -266,6 +266,15 @@ def is_transforming() -> bool:
     return _is_in_torch_func() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
+_saved_tensor_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+
+
+def is_rerun_later() -> bool:
+    """Whether this code is being traced or transformed, or is inside an activation checkpoint."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_traced or is_transforming() or _saved_tensor_hooks(False) is not None
+
+
 def inside_custom_function() -> bool:
     """Forward-mode gradients are off exactly while an `autograd.Function` runs forward."""
     return not _is_forward_grad_enabled() and not torch.is_inference_mode_enabled()

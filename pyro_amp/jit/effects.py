@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit.graph import Graph, Value
 from pyro_amp.jit.recorder import Recorder
 
@@ -46,16 +45,12 @@ class Extension:
     ) -> None:
         values = [*graph.inputs, *(value for op in graph.operations for value in op.results)]
         known = {id(tensor): value for tensor, value in zip(inputs, graph.inputs)}
-        with Sandbox(random=False, buffers=None) as sandbox, torch.no_grad():
-            sandbox.keep()  # It changes only copies.
-            recorder = Recorder(sandbox, 1 + max(value.index for value in values))
+        with torch.no_grad():  # It changes only blanks, whose memory it may never have to touch.
+            recorder = Recorder(None, 1 + max(value.index for value in values))
             outputs = [blank(value) for value in graph.outputs[:result_size]]
             for output, value in zip(outputs, graph.outputs):
                 recorder.alias(output, value)
-            copies, rates = (
-                [tensor.clone() for tensor in effect.tensors],
-                effect.rates(1),
-            )
+            copies, rates = list(map(torch.empty_like, effect.tensors)), effect.rates(1)
             self._new = [i for i, tensor in enumerate(effect.tensors) if id(tensor) not in known]
             for tensor, copy in zip(effect.tensors, copies):
                 recorder.alias(copy, known.get(id(tensor)) or recorder.value(copy))

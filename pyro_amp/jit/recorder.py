@@ -30,7 +30,7 @@ _RANDOM_LIKE = {aten.randn_like.default: aten.normal_, aten.rand_like.default: a
 class Recorder(upstream.DispatchMode):
     """Fills `graph`. Before an input is written to, it is saved in `sandbox`."""
 
-    def __init__(self, sandbox: Sandbox, first_index: int = 1) -> None:
+    def __init__(self, sandbox: Sandbox | None, first_index: int = 1) -> None:
         super().__init__()
         self.graph = Graph()
         self.is_paused = False
@@ -267,7 +267,8 @@ class Recorder(upstream.DispatchMode):
             return frozenset()
         written = find(Tensor, upstream.written_arguments(func, args, kwargs))
         writes = frozenset(self.value(tensor).memory for tensor in written)
-        self._sandbox.save(self._inputs[memory] for memory in writes if memory in self._inputs)
+        if self._sandbox is not None:
+            self._sandbox.save(self._inputs[memory] for memory in writes if memory in self._inputs)
         return writes
 
     def _from_python(self, tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from pyro_amp.jit.backends.c import C
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.jit.comparison import Observation, difference, observe
+from pyro_amp.jit.footprint import Footprint
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.program import run
 from pyro_amp.jit.refusal import Refusal
@@ -116,14 +117,10 @@ class Tiers:
     def _verify(
         self, backend: Backend, code: Executable, graph: Graph, inputs: list[Tensor]
     ) -> None:
-        memories = {memory for op in (*graph.operations, *graph.effects) for memory in op.writes}
-        written = [t for t, value in zip(inputs, graph.inputs) if value.memory in memories]
-
         def trial(code: Executable) -> Observation | None:
-            with Sandbox(buffers=None) as sandbox:
-                sandbox.save(written)
+            with Sandbox(buffers=None), Footprint(graph, inputs) as written:
                 flags, outputs = run(code, graph, inputs)
-                return None if flags else observe(outputs, written)
+                return None if flags else observe(outputs, written.read())
 
         if (expected := trial(self.replay(graph))) is None or (found := trial(code)) is None:
             return

@@ -116,9 +116,11 @@ class AmpELBO(ELBO):
         kwargs: dict,
         plate: str | None = None,
         update: Update | None = None,
+        picks_rows: bool = False,
     ) -> StepResult:
         """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
-        return self.objective.step(self.call_type(self, model, guide, args, kwargs), plate, update)
+        call = self.call_type(self, model, guide, args, kwargs, picks_rows)
+        return self.objective.step(call, plate, update)
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""

@@ -31,18 +31,20 @@ from pyro_amp.precision.rounding import coarse_site
 class Update(NamedTuple):
     """An optimizer's offer to run inside the compiled step."""
 
-    # Is given all parameters and those with gradients.
-    effect: Callable[[Iterable[Tensor], list[Tensor]], Effect | None]
+    # Is given all parameters, those with gradients, and for each the dimension of its rows if any.
+    effect: Callable[[Iterable[Tensor], list[Tensor], list[int | None]], Effect | None]
     most_steps: int = 1
     schedules: Mapping[str, list] = {}  # The values of keyword arguments in those steps.
 
 
-def _then(update: Update) -> Then:
+def _then(update: Update, picks_rows: bool) -> Then:
     def effect(template: Pass) -> Effect | None:
         params = template.params.values()
         if template.has_hooks or template.parts or any(param.grad is not None for param in params):
             return None
-        return update.effect(params, template.leaves)
+        if picks_rows and template.subsampled:  # The optimizer must find these rows itself.
+            return None
+        return update.effect(params, template.leaves, template.dims)
 
     paths = {f"args[2].kwargs[{name!r}]": values for name, values in update.schedules.items()}
     return Then(effect, update.most_steps, paths)
@@ -148,8 +150,8 @@ class Objective:
                 return self.step(call, plate, update)
         if _may_use_float16(call):
             return self._step_in_float16(call, plate)
-        if call.elbo.compile:
-            result = self._separately(call, plate, None, update and _then(update))
+        if call.elbo.compile or call.picks_rows:
+            result = self._separately(call, plate, None, update and _then(update, call.picks_rows))
             if not isinstance(result, Applied):
                 return self._deliver(call, result)
             *earlier, loss = result.numbers

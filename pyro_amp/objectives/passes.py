@@ -33,6 +33,7 @@ class LossCall(NamedTuple):
     guide: Callable
     args: tuple
     kwargs: dict[str, Any]
+    picks_rows: bool = False  # Whether parameters that are indexed get sparse gradients.
 
     def policy(self, **options: Any) -> Policy:
         return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)
@@ -52,7 +53,7 @@ class LossCall(NamedTuple):
         self, policy: Policy, inspect: Inspector | None = None
     ) -> Iterator[tuple[Trace, Trace]]:
         """Each particle's traces. The policy is off in between, and so during backward."""
-        pairs = iter(watched_traces(*self))
+        pairs = iter(watched_traces(*self[:5]))
         while True:
             try:
                 with policy:

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,8 +12,10 @@ from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.gradients import GradientStash, accumulate
 from pyro_amp._internal.params import ParamCollector
+from pyro_amp._internal.rows import Rows
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors, total
+from pyro_amp.objectives.picks import RowPicks
 
 
 class Params(NamedTuple):
@@ -37,6 +39,8 @@ class Params(NamedTuple):
 class Pass(NamedTuple):
     loss: Any
     gradients: dict[str, Tensor]
+    rows: list[Tensor]  # For each gradient that is for some rows alone,
+    dims: list[int | None]  # which are along this dimension.
     leaves: list[Tensor]  # One for each gradient. One with hooks comes once for each backward.
     used: Params
     has_hooks: bool
@@ -55,8 +59,11 @@ class Pass(NamedTuple):
     def deliver(self) -> bool:
         """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
         is_plain = not self.has_hooks and all(p.grad is None for p in self.params.values())
-        for leaf, grad in zip(self.leaves, self.gradients.values()):
-            if self.has_hooks:
+        rows = iter(self.rows)
+        for leaf, dim, grad in zip(self.leaves, self.dims, self.gradients.values()):
+            if dim is not None:
+                accumulate(leaf, Rows(dim, next(rows)).sparse(grad, leaf.shape))
+            elif self.has_hooks:
                 leaf.backward(grad)
             else:
                 accumulate(leaf, grad)
@@ -106,35 +113,37 @@ def separate_pass(
     backward: Callable | None = None,
 ) -> Pass:
     """Leaves `.grad` as it was. If float16 fails outright, the loss is infinite."""
-    stash, loss, found = MutingStash(), math.inf, []
+    stash, picks, loss, found = MutingStash(), RowPicks(), math.inf, []
     with (
         closing(stash),
         call.surviving_float16(dtype) as policy,
         ParamCollector() as collector,
         compiling.recordable(call),
+        picks if call.picks_rows else nullcontext(),
     ):
         loss = (backward or call.backward)(policy, scale, stash, inspect)
-        found = stash.gradients()
+        found = picks.gather(stash.gradients())
     names = {id(leaf): name for name, leaf in collector.params.items()}
     gradients: dict[str, Tensor] = {}
-    for position, (leaf, grad) in enumerate(found):
+    for position, (leaf, grad, _) in enumerate(found):
         name = names.get(id(leaf), "a tensor")
         gradients[f"{name} #{position}" if name in gradients else name] = grad
     in_use = {id(rows) for _, rows in collector.plates.values()}
-    leaves = [leaf for leaf, _ in found]
     return Pass(
         as_tensors(total(loss)),
         gradients,
-        leaves,
+        [rows.numbers for _, _, rows in found if rows],
+        [rows and rows.dim for _, _, rows in found],
+        [leaf for leaf, _, _ in found],
         Params.of(collector.params),
         bool(stash.hooks),
         policy.used_float16,
         {name: rows for name, rows in collector.plates.items() if name == plate},
         [
             (leaf, dim, rows)
-            for leaf in leaves
+            for leaf, _, picked in found
             for dim, rows in upstream.subsample_marks(leaf).items()
-            if id(rows) in in_use
+            if id(rows) in in_use and not picked
         ],
         as_tensors(loss) if isinstance(loss, tuple) else (),
     )

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pyro_amp._internal.files import StrPath, load_safely, plain, save_atomically
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.warnings import warn
 from pyro_amp.optim import arguments, clipping
+from pyro_amp.optim import row_wise as by_rows
 from pyro_amp.optim.batches import Plan, layout_problem, new_optimizer
+from pyro_amp.optim.graph_update import GraphUpdate
 from pyro_amp.optim.registry import Registry
-from pyro_amp.optim.rules import GraphUpdate
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS, ScalerTarget, SkipCounter
-from pyro_amp.optim.state import optimizer_of
+from pyro_amp.optim.state import coasts, optimizer_of
 
 Options = dict[str, Any] | Callable[..., dict[str, Any]]
 
@@ -45,6 +47,7 @@ class _Routine:
     steppers: list[Any] | None = None
     limits: list[dict[str, float]] | None = None
     plan: Plan | None = None
+    apart: frozenset[Tensor] = frozenset()  # Those left out of the plan, to be updated by rows.
     update: GraphUpdate | None = None
     purpose: tuple | None = None  # What `update` was made for.
 
@@ -58,9 +61,12 @@ class AmpOptim(PyroOptim):
         clip_args: Any of `clip_global_norm`, `clip_norm` and `clip_value`, or such a function.
         max_consecutive_skips: Raise `FloatingPointError` once this many steps in a row had
             non-finite gradients. None never raises.
+        row_wise: Move and age only those rows of a subsampled parameter that are in the batch.
+            For Adam, AdamW, ClippedAdam and SGD.
     """
 
     pt_optim_constructor: Callable
+    row_wise = False
 
     def __init__(
         self,
@@ -69,7 +75,13 @@ class AmpOptim(PyroOptim):
         clip_args: Options | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+        row_wise: bool = False,
     ) -> None:
+        if not isinstance(row_wise, bool):
+            raise TypeError(f"row_wise must be True or False, not {row_wise!r}.")
+        if row_wise and isinstance(optim_constructor, type):
+            by_rows.check_kind(optim_constructor)
+        self.row_wise = row_wise
         clip_args = {} if clip_args is None else clip_args
         arguments.check_dict_or_callable(optim_args, "optim_args", "{'lr': 0.01}")
         arguments.check_dict_or_callable(clip_args, "clip_args", "{'clip_norm': 10.0}")
@@ -159,16 +171,23 @@ class AmpOptim(PyroOptim):
         finally:
             self._peers = ALONE
 
-    def graph_update(self, params: Iterable[Tensor], trained: list[Tensor]) -> GraphUpdate | None:
-        """The update of a step that uses `params` and trains `trained`, if it has a rule."""
+    def graph_update(
+        self, params: Iterable[Tensor], trained: list[Tensor], dims: list[int | None]
+    ) -> GraphUpdate | None:
+        """The update of a step that uses `params` and trains `trained`, if it has a rule.
+
+        `dims` has the dimension of the rows for each gradient that comes in rows.
+        """
         routine = self._routine_for(params)
-        purpose = list(map(id, trained)), list(self.registry.steppers.values())
+        purpose = list(map(id, trained)), dims, list(self.registry.steppers.values())
         if routine.update is None or routine.purpose != purpose or not routine.update.is_current():
-            routine.update = self._new_graph_update(routine, trained)
-            routine.purpose = purpose[0], list(self.registry.steppers.values())
+            routine.update = self._new_graph_update(routine, trained, dims)
+            routine.purpose = *purpose[:2], list(self.registry.steppers.values())
         return routine.update
 
-    def _new_graph_update(self, routine: _Routine, trained: list[Tensor]) -> GraphUpdate | None:
+    def _new_graph_update(
+        self, routine: _Routine, trained: list[Tensor], dims: list[int | None]
+    ) -> GraphUpdate | None:
         registry, moving = self.registry, [p for p in routine.params if p.requires_grad]
         if type(self).__call__ is not AmpOptim.__call__ or not set(trained) <= set(moving):
             return None
@@ -178,15 +197,14 @@ class AmpOptim(PyroOptim):
             self._prepare(routine, moving)
             routine.status = None
         optimizers = [optimizer_of(registry.steppers[p]) for p in trained]
-        # One without a gradient would coast on its momentum, if it has any.
         idle = set(moving).difference(trained)
         if (
-            not all(map(GraphUpdate.can_serve, trained, optimizers))
-            or any(optimizer_of(registry.steppers[p]).state.get(p) for p in idle)
+            not all(map(GraphUpdate.can_serve, trained, dims, optimizers))
+            or any(coasts(p, registry.steppers[p]) for p in idle)
             or len({p.untyped_storage() for p in trained}) < len(trained)
         ):
             return None
-        return GraphUpdate(trained, optimizers, [registry.limits[p] for p in trained])
+        return GraphUpdate(trained, dims, optimizers, [registry.limits[p] for p in trained])
 
     def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
         routine.update = None
@@ -197,14 +215,27 @@ class AmpOptim(PyroOptim):
             clipping.clip(params, routine.limits, self._peers.whole_norms)
         if routine.elsewhere:
             params = [p for p in params if id(p) not in routine.elsewhere]
+        if self.row_wise:
+            params = self._update_rows(routine, params)
         if args or kwargs:
             for param in params:
-                optimizer_of(self.optim_objs[param]).step(*args, **kwargs)
+                self._optimizer(param).step(*args, **kwargs)
         else:
             if routine.plan is None or not routine.plan.is_current():
-                routine.plan = Plan([optimizer_of(self.optim_objs[p]) for p in params], params)
+                routine.plan = Plan(list(map(self._optimizer, params)), params)
             routine.plan.step()
         self._skips.accept()
+
+    def _update_rows(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
+        """Returns the parameters that are still to be updated, as wholes."""
+        optimizers = {param: self._optimizer(param) for param in params}
+        apart = frozenset(p for p in params if by_rows.applies(p, optimizers[p]))
+        if apart != routine.apart:
+            routine.apart, routine.plan = apart, None
+        for param, optimizer in optimizers.items():
+            if param in apart:
+                by_rows.step(optimizer)
+        return [param for param in params if param not in apart]
 
     def _routine_for(self, params: Iterable[Tensor]) -> _Routine:
         listed = [params] if isinstance(params, Tensor) else list(params)
@@ -219,21 +250,33 @@ class AmpOptim(PyroOptim):
     def _prepare(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
         """Meet new parameters, and refuse now what would fail halfway through the update."""
         names = self.registry.names
-        for param in self.registry.admit(params, self._get_optim, self._limits_for):
+        newcomers = self.registry.admit(params, self._get_optim, self._limits_for)
+        for param in newcomers:
             for hook in list(self._hooks.values()):
                 hook(names[param], param)
         params = [p for p in params if p.requires_grad]  # A hook may freeze one.
         steppers = [self.optim_objs[p] for p in params]
         for param, optimizer in zip(params, map(optimizer_of, steppers)):
-            if param.grad is not None and (problem := layout_problem(optimizer, param.grad)):
+            if self.row_wise:
+                by_rows.check_kind(type(optimizer))
+            else:
+                optimizer.state.get(param, {}).pop(by_rows.AGES, None)
+            is_whole = not (self.row_wise and by_rows.applies(param, optimizer))
+            if is_whole and (problem := layout_problem(optimizer, param.grad)):
                 raise ValueError(f"Cannot update {names[param]!r}: {problem}.")
             if id(param) in routine.elsewhere:
                 optimizer.state.pop(param, None)
+        for param in newcomers if self.row_wise else ():
+            if param.grad is not None and not by_rows.applies(param, self._optimizer(param)):
+                by_rows.warn_if_picked(names[param], param.grad)
         limits = [self.registry.limits[p] for p in params]
         routine.status = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
         routine.steppers, routine.plan = steppers, None
         routine.limits = limits if any(limits) else None
         return params
+
+    def _optimizer(self, param: Tensor) -> Optimizer:
+        return optimizer_of(self.optim_objs[param])
 
     def _get_optim(self, params: Any) -> Any:
         return new_optimizer(self.pt_optim_constructor, params, self._get_optim_args(params))

@@ -50,8 +50,10 @@ def new_optimizer(constructor: Any, param: Tensor, options: dict[str, Any]) -> O
     return optimizer
 
 
-def layout_problem(optimizer: Optimizer, grad: Tensor) -> str | None:
+def layout_problem(optimizer: Optimizer, grad: Tensor | None) -> str | None:
     """Why this optimizer would fail on this gradient, halfway through an update."""
+    if grad is None:
+        return None
     kind = type(optimizer)
     if kind is torch.optim.SparseAdam and not grad.is_sparse:
         return "SparseAdam needs sparse gradients; use Adam"

@@ -15,8 +15,15 @@ def factory(wrapper: Callable[..., Wrapper], wrapped: type) -> Callable[..., Wra
         clip_args: Options | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+        row_wise: bool = False,
     ) -> Wrapper:
-        return wrapper(wrapped, optim_args, clip_args, max_consecutive_skips=max_consecutive_skips)
+        return wrapper(
+            wrapped,
+            optim_args,
+            clip_args,
+            max_consecutive_skips=max_consecutive_skips,
+            row_wise=row_wise,
+        )
 
     make.__module__ = "pyro_amp.optim"
     make.__name__ = make.__qualname__ = wrapped.__name__

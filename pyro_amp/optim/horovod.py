@@ -20,6 +20,8 @@ class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
 
     def __init__(self, pyro_optim: Any, **horovod_kwargs: Any) -> None:
         is_ours = isinstance(pyro_optim, AmpOptim)
+        if is_ours and pyro_optim.row_wise:
+            raise ValueError("Horovod averages whole gradients. Turn row_wise off.")
         super().__init__(
             pyro_optim.pt_optim_constructor,
             pyro_optim.pt_optim_args,

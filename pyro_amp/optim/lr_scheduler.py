@@ -24,6 +24,7 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
         clip_args: Options | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
+        row_wise: bool = False,
     ) -> None:
         if not isinstance(optim_args, dict) or not {"optimizer", "optim_args"} <= optim_args.keys():
             raise ValueError(
@@ -38,7 +39,13 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
         ):
             raise TypeError("'optimizer' must be a torch class, such as torch.optim.Adam.")
         check_constructor_keys(scheduler_constructor, self.kwargs)
-        super().__init__(optimizer, options, clip_args, max_consecutive_skips=max_consecutive_skips)
+        super().__init__(
+            optimizer,
+            options,
+            clip_args,
+            max_consecutive_skips=max_consecutive_skips,
+            row_wise=row_wise,
+        )
 
     def _get_optim(self, params: Any) -> Any:
         return self.pt_scheduler_constructor(super()._get_optim(params), **self.kwargs)

@@ -6,10 +6,11 @@ from typing import Any
 
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from pyro_amp._internal._upstream import is_transformed_by_dct, mark_stepped
 from pyro_amp.optim.batches import SEPARABLE, bare_method
+from pyro_amp.optim.row_wise import AGES
 
 # Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.
 MISSED = "missed_steps"
@@ -18,6 +19,13 @@ MISSED = "missed_steps"
 def optimizer_of(stepper: Any) -> Optimizer:
     """`stepper` is an optimizer, or a scheduler around one."""
     return getattr(stepper, "optimizer", stepper)
+
+
+def coasts(param: Tensor, stepper: Any) -> bool:
+    """Whether a step without a gradient moves it, by its momentum."""
+    optimizer = optimizer_of(stepper)
+    state = {} if optimizer is None else optimizer.state.get(param, {})
+    return bool(state) and AGES not in state and not isinstance(optimizer, SparseAdam)
 
 
 def state_of(stepper: Any) -> dict[str, Any]:
@@ -65,7 +73,7 @@ def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) ->
     if type(optimizer) in SEPARABLE and not is_transformed_by_dct(param):
         for key, value in optimizer.state.get(param, {}).items():
             is_moment = isinstance(value, Tensor) and value.dim() and not key.endswith("_var")
-            if is_moment and value.shape != param.shape:
+            if is_moment and value.shape != param.shape[: value.dim() if key == AGES else None]:
                 raise ValueError(
                     f"{problem} has shape {tuple(value.shape)}, but the parameter has "
                     f"{tuple(param.shape)}. Load the state that was saved with this model."

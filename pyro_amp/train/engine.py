@@ -21,9 +21,10 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.objectives.faults import first_fault
 from pyro_amp.objectives.objective import Update
+from pyro_amp.objectives.picks import RowPicks
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
-from pyro_amp.optim.state import optimizer_of
+from pyro_amp.optim.state import coasts
 from pyro_amp.train.checkpoint import format as file_format
 from pyro_amp.train.chunks import ChunkSum
 from pyro_amp.train.group import Group
@@ -82,7 +83,15 @@ class Engine:
     def check(self, args: tuple, kwargs: dict) -> None:
         """Compare a compiled step with an ordinary one, and change nothing."""
         if isinstance(elbo := self.state.elbo, AmpELBO):
-            elbo.objective.check(elbo.call_type(elbo, *self.functions(), args, kwargs))
+            call = elbo.call_type(elbo, *self.functions(), args, kwargs, self.picks_rows())
+            elbo.objective.check(call)
+
+    def picks_rows(self) -> bool:
+        """A `loss_and_grads` of the user's own may look into `.grad`, so it gets none."""
+        if not getattr(self.parts.optim, "row_wise", False):
+            return False
+        method = (getattr(self.state.elbo, "twin", None) or self.parts).loss_and_grads
+        return getattr(method, "__module__", "").startswith(("pyro.", "pyro_amp."))
 
     def take_steps(self, block: Block) -> list[float]:
         """Take from one to `block.most` steps for `fit`, and return their losses."""
@@ -125,12 +134,15 @@ class Engine:
     ) -> StepResult:
         """Add to `.grad`. The result has the rows of `plate`, if one is named."""
         self.settle(args, kwargs)
-        model, guide = self.functions()
+        (model, guide), by_rows = self.functions(), self.picks_rows()
         with self.state.restoration or _NOTHING:
             if self.parts.loss_and_grads is self._our_loss_and_grads:
-                return self.state.elbo.gradient_step(model, guide, args, kwargs, plate, update)
-            with ParamCollector() as seen:
+                step = self.state.elbo.gradient_step
+                return step(model, guide, args, kwargs, plate, update, by_rows)
+            picks = RowPicks()
+            with ParamCollector() as seen, picks if by_rows else _NOTHING:
                 loss = self.parts.loss_and_grads(model, guide, *args, **kwargs)
+            picks.deliver()
         return StepResult(_number(loss), seen.params, Outcome.UNCHECKED, seen.plates)
 
     def finish(self, result: StepResult, peers: Peers = ALONE) -> StepResult:
@@ -170,9 +182,7 @@ class Engine:
             self.state.skips.reject(params)
 
     def has_momentum(self, param: Tensor) -> bool:
-        optimizer = optimizer_of(self.parts.optim.optim_objs.get(param))
-        takes_dense = not isinstance(optimizer, torch.optim.SparseAdam)
-        return optimizer is not None and takes_dense and bool(optimizer.state.get(param))
+        return coasts(param, self.parts.optim.optim_objs.get(param))
 
     def step_chunked(self, chunks: Iterable, plate: str) -> StepResult:
         total = ChunkSum(plate)

@@ -1,0 +1,150 @@
+"""Updates that move, and age, only the rows of a parameter that were in the batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.rows import Rows
+from pyro_amp._internal.warnings import warn
+from pyro_amp.optim.rules import RULES, Options, Rule
+
+aten = torch.ops.aten
+AGES = "row_steps"  # In a parameter's state: how many updates each row has had.
+_FEWEST_ROWS, _SUSPICIOUS_SHARE = 16, 0.25
+
+
+def check_kind(kind: Any) -> None:
+    if kind not in RULES:
+        name = getattr(kind, "__name__", kind)
+        raise ValueError(f"row_wise=True needs Adam, AdamW, ClippedAdam or SGD, not {name}.")
+
+
+def dim_of(state: dict[str, Any]) -> int | None:
+    return state[AGES].dim() - 1 if AGES in state else None
+
+
+class Visit(NamedTuple):
+    key: list[Tensor | None]  # Indexes the rows.
+    ages: Tensor  # Of all rows.
+    before: Tensor  # Of these.
+
+
+def update(
+    rule: Rule,
+    options: Options,
+    visit: Visit,
+    param: Tensor,
+    grad: Tensor,
+    moments: Sequence[Tensor],
+    rates: tuple,
+) -> None:
+    """A row may come twice, if it has the same gradient both times."""
+    ages, wholes = visit.before + 1, [param, *moments]
+    parts = [aten.index(whole, visit.key) for whole in wholes]
+    aligned = ages.view(*ages.shape, *[1] * (grad.dim() - ages.dim()))
+    rule.apply(options, parts[0], grad, parts[1:], rule.aged(options, rates, aligned))
+    for whole, part in zip([*wholes, visit.ages], [*parts, ages]):
+        aten.index_put_(whole, visit.key, part)
+
+
+class Repeats:
+    """Adds up the gradients of a row that comes more than once, in tensors of fixed shapes.
+
+    Each place in the batch writes its number over its row's age, and the one that stays there
+    stands for that row. `update` must follow, to write the new ages.
+    """
+
+    def __init__(self, rows: Rows, ages: Tensor) -> None:
+        key = [*[None] * rows.dim, rows.numbers]
+        self.visit, self._dim = Visit(key, ages, aten.index(ages, key)), rows.dim
+        places = torch.arange(len(rows.numbers), device=ages.device).to(ages.dtype)
+        aten.index_put_(ages, key, places)
+        self._leaders = aten.index(ages, key)[(0,) * rows.dim].long()
+
+    def summed(self, grad: Tensor) -> Tensor:
+        """With each row's total in one of its places, and zero in the others."""
+        return torch.zeros_like(grad).index_add_(self._dim, self._leaders, grad)
+
+    def spread(self, summed: Tensor) -> Tensor:
+        return summed.index_select(self._dim, self._leaders)
+
+
+def applies(param: Tensor, optimizer: Optimizer) -> bool:
+    if (grad := param.grad) is None:
+        return False
+    has_rows = grad.sparse_dim() if grad.is_sparse else upstream.subsample_marks(param)
+    return bool(has_rows) or AGES in optimizer.state.get(param, ())
+
+
+def _in_use(grad: Tensor, dim: int) -> Tensor:
+    return (grad != 0).movedim(dim, 0).reshape(grad.shape[dim], -1).any(1)
+
+
+def _row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
+    """A plate marks the rows that it picked last. Any others in use have a gradient."""
+    grad: Any = param.grad
+    marks = upstream.subsample_marks(param)
+    if not grad.is_sparse:
+        dim: Any = next(iter(marks), dim_of(state))
+        in_use = _in_use(grad, dim)
+        if marks:
+            in_use[marks[dim].to(grad.device)] = True
+        rows = Rows(dim % grad.dim(), in_use.nonzero()[:, 0])
+        grad = rows.sparse(grad.index_select(*rows), grad.shape)
+    marks.clear()  # A batch of all rows leaves none of its own.
+    return grad.coalesce()
+
+
+def _complete(state: dict[str, Any], names: list[str], param: Tensor, dims: int) -> None:
+    """Rows that have been updated as a whole are all as old as the parameter."""
+    if AGES not in state:
+        age = float(state.get("step", state.get("momentum_buffer") is not None))
+        state[AGES] = param.new_full(param.shape[:dims], age)
+    elif (missing := dims - state[AGES].dim()) > 0:
+        state[AGES] = state[AGES][(..., *[None] * missing)].expand(param.shape[:dims]).contiguous()
+    for name in names:
+        if state.get(name) is None:
+            state[name] = torch.zeros_like(param)
+
+
+@torch.no_grad()
+def _step(optimizer: Optimizer) -> None:
+    rule, options = RULES[type(optimizer)], optimizer.param_groups[0]
+    (param,) = options["params"]
+    state, names = optimizer.state[param], rule.moments(options)
+    grad = _row_gradient(param, state)
+    _complete(state, names, param, grad.sparse_dim())
+    numbers = [np.asarray(rate).item() for rate in rule.rates(options, np.full(1, math.inf))]
+    rates = param.new_tensor(numbers).unbind()
+    key: list = list(grad.indices())
+    visit = Visit(key, state[AGES], aten.index(state[AGES], key))
+    values = -grad.values() if options.get("maximize") else grad.values()
+    update(rule, options, visit, param, values, [state[name] for name in names], rates)
+    if "lrd" in options:
+        options["lr"] *= options["lrd"]
+        state["step"] = state.get("step", 0) + 1
+    elif "betas" in options:
+        state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu")).add_(1)
+
+
+def step(optimizer: Optimizer) -> None:
+    """In place of the optimizer's own `step`, for its one parameter."""
+    has_hooks = upstream.has_step_hooks(optimizer)
+    (Optimizer.profile_hook_step(_step) if has_hooks else _step)(optimizer)
+
+
+def warn_if_picked(name: str, grad: Tensor) -> None:
+    """Of a gradient that is about to move every row, though few rows have any."""
+    for dim, length in enumerate(grad.shape):
+        if length >= _FEWEST_ROWS and 0 < _in_use(grad, dim).sum() <= _SUSPICIOUS_SHARE * length:
+            return warn(
+                f"Few rows of {name!r} have a gradient, but row_wise cannot tell which are in the "
+                "batch, so all of them move. Declare it inside the plate with event_dim=, or use "
+                "pyro_amp.SVI and index it by a tensor before anything else is done with it."
+            )
