@@ -58,9 +58,10 @@ def _coupled_dims(constraint: Any) -> int:
 
 def draw_rows(size: int, count: int, device: Any) -> Tensor:
     """One row from each of `count` equal stretches of a circle that starts anywhere."""
-    noise = torch.randint(2**62, (count + 1,), device=device)
-    ends = torch.arange(count + 1, device=device) * size // count
-    return (ends[:-1] + noise[1:] % (ends[1:] - ends[:-1]) + noise[0] % size) % size
+    start = torch.randint(size, (), device=device)
+    within = torch.randint(size // count, (count,), device=device)
+    rows = start + torch.tensor([i * size // count for i in range(count)], device=device) + within
+    return rows.where(rows < size, rows - size)
 
 
 class RowPicks(Messenger):

@@ -91,6 +91,15 @@ class _Printer:
             value = f"blend_{self._variables[value]}(fresh, {value}, {self._load(view)})"
         self._body.append(self._access("store", view, value) + ";")
 
+    def _prefetch(self, source: int, offsets: int) -> None:
+        """Both ends of a row to come. In a large table, each row would wait for memory."""
+        outer, last = self._kernel.depth - 2, self._kernel.depth - 1
+        if outer >= 0 and self._kernel.steps[offsets] is not None:
+            row = f"p{source} + p{offsets}[AHEAD * s{offsets}_{outer}]"
+            end = f"{row} + (n{last} - 1) * {self._step(source)}"
+            fetch = f"__builtin_prefetch({row}), __builtin_prefetch({end})"
+            self._before.append(f"if (i{outer} + AHEAD < n{outer}) {fetch};")
+
     def _line(self, line: Line, name: str) -> None:
         is_vector, target = self._kernel.is_vector, line.target
         suffix = "v" if is_vector else _SUFFIXES.get(line.dtype, "i")
@@ -98,6 +107,8 @@ class _Printer:
             self._place(view) if line.action == "gather" and position == 0 else self._value(view)
             for position, view in enumerate(line.operands)
         ]
+        if line.action == "gather":
+            self._prefetch(*line.operands)
         value = re.sub(r"(\w+)\(", rf"\1_{suffix}(", line.code).format(*operands)
         if line.action in ("store", "gather") and target is not None:
             self._assign(f"x{target}", self._kernel.dtypes[target], value)
@@ -173,6 +184,7 @@ def source(kernels: Sequence[Kernel], lanes: int) -> str:
     folder = Path(__file__).parent
     return "\n".join(
         [
+            "#define AHEAD 24",
             f"#define LANES {lanes}",
             f"#define LANE_NUMBERS {', '.join(map(str, range(lanes)))}",
             *(
