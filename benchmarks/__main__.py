@@ -17,6 +17,7 @@ from benchmarks import (
     optimizers,
     posterior,
     precision,
+    row_wise,
     sharded,
     waiting,
 )
@@ -40,6 +41,8 @@ SECTIONS = {
     "compiled-optimizer": optimizers.against_torch_compile,
     "functional": functional.overhead,
     "posterior": posterior.speed,
+    "row-wise": row_wise.speed,
+    "row-wise-epochs": row_wise.epochs,
     "minibatches": minibatches.speed,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
