@@ -12,7 +12,7 @@ from pyro_amp.jit.graph import Graph, Operation, Value
 
 aten = torch.ops.aten
 # A block's tensors together hold at most about this many elements, unless one draw needs more.
-BLOCK_ELEMENTS, MOST_DRAWS = 2**23, 256
+BLOCK_ELEMENTS, MOST_DRAWS = 2**22, 256
 _VIEWS = ("aten.view.default", UNSAFE_VIEW)
 
 

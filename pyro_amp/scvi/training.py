@@ -1,6 +1,6 @@
 """scvi-tools' training with our step, and without Lightning's loop where nothing needs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,12 @@ from scvi.dataloaders import DataSplitter, DeviceBackedDataSplitter
 from scvi.model.base import PyroJitGuideWarmup
 from scvi.train import PyroTrainingPlan
 from scvi.utils import track
-from torch.utils.data import SequentialSampler
 
 from pyro_amp._internal.warnings import warn
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
 from pyro_amp.optim import Adam
 from pyro_amp.scvi import _upstream as upstream
+from pyro_amp.scvi.epochs import Epochs
 from pyro_amp.train.svi import SVI
 
 _ELBOS: dict[type, Callable] = {
@@ -30,8 +30,6 @@ _ELBO_OPTIONS = (
 )
 # The runner's arguments that our loop honours. Any other, if set, needs Lightning's.
 _OUR_LOOP = {"max_epochs", "accelerator", "devices", "enable_progress_bar", "log_every_n_steps"}
-# Larger data stay as they are, perhaps sparse or on disk, and are loaded batch by batch.
-MOST_RESIDENT_BYTES = 2**30
 
 
 def make_plan(stock: Callable, module: Any, **options: Any) -> Any:
@@ -87,39 +85,6 @@ def _has_plain_loader(splitter: Any) -> bool:
     return is_dense and splitter.data_loader_kwargs.keys() <= {"batch_size"}
 
 
-class _Epochs:
-    """The batches of a loader as the model's arguments, cut from data that stay on the device."""
-
-    def __init__(self, loader: Any, module: Any, device: torch.device) -> None:
-        self._loader, self._module, self._device = loader, module, device
-        self._data: Any = None
-        self._only_batch = None
-        dataset = loader.dataset
-        is_whole = len(loader) == 1 and isinstance(loader.sampler.sampler, SequentialSampler)
-        row_bytes = sum(value.nbytes for value in dataset[[0]].values())
-        if is_whole or row_bytes * len(dataset) <= MOST_RESIDENT_BYTES:
-            self._data = self._on_device(dataset[list(range(len(dataset)))])
-        if is_whole:
-            self._only_batch = upstream.arguments(module, self._data)
-
-    def _on_device(self, batch: dict) -> dict:
-        return {key: torch.as_tensor(value, device=self._device) for key, value in batch.items()}
-
-    def __iter__(self) -> Iterator[tuple[tuple, dict]]:
-        # A DataLoader draws a seed for its workers here. So must we, to follow scvi-tools' run.
-        torch.empty((), dtype=torch.int64, device="cpu").random_()
-        return self._batches() if self._only_batch is None else iter([self._only_batch])
-
-    def _batches(self) -> Iterator[tuple[tuple, dict]]:
-        for rows in self._loader.sampler:
-            if self._data is None:
-                batch = self._on_device(self._loader.dataset[rows])
-            else:
-                index = torch.as_tensor(rows, device=self._device)
-                batch = {key: value.index_select(0, index) for key, value in self._data.items()}
-            yield upstream.arguments(self._module, batch)
-
-
 def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None:
     """Stands in for `Trainer.fit`, and takes the same steps on the same batches and noise."""
     device, history, steps = trainer.strategy.root_device, [], 0
@@ -127,10 +92,12 @@ def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None
     splitter.setup("fit")
     loader = splitter.train_dataloader()
     plan.loss_fn.objective.expect(trainer.max_epochs * len(loader))
-    epochs = _Epochs(loader, plan.module, device)
+    epochs = Epochs(loader, plan.module, device)
     batches = iter(epochs)
     args, kwargs = next(iter(epochs))
-    plan.module.guide(*args, **kwargs)  # As `PyroJitGuideWarmup` does.
+    epochs.adapt(plan.module.guide)(*args, **kwargs)  # As `PyroJitGuideWarmup` does.
+    model, guide = map(epochs.adapt, (plan.svi.model, plan.svi.guide))
+    svi = SVI(model, guide, plan.svi.optim, plan.loss_fn)
     is_quiet = trainer.progress_bar_callback is None
     bar = track(None, "Training", is_quiet, "tqdm", total=trainer.max_epochs)
     try:
@@ -139,7 +106,7 @@ def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None
             for args, kwargs in epochs if epoch else batches:
                 if plan.use_kl_weight:
                     kwargs = {**kwargs, "kl_weight": upstream.kl_weight(plan, epoch, steps)}
-                losses.append(plan.svi.step(*args, **kwargs))
+                losses.append(svi.step(*args, **kwargs))
                 steps += 1
             history.append(sum(losses) / len(losses))
             if not is_quiet:

@@ -77,8 +77,26 @@ def test_training_follows_the_stock_run_without_lightning(build, options):
     assert assert_trains_as_stock(build, options).trainer.global_step == 0
 
 
+@pytest.mark.parametrize("first", [255, 256, 40_000])
+def test_counts_of_any_size_reach_a_messenger_guide_unchanged(first, monkeypatch):
+    def build():
+        model = spatial(amortised=True)
+        model.adata.X.clip(max=255, out=model.adata.X)[0, 0] = first
+        return model
+
+    def train(wrap):
+        model, found = trained(build, wrap, lambda: {"batch_size": 15, "max_epochs": 2, "lr": 1e-3})
+        return model.history["elbo_train"].astype(float), found
+
+    # In the encoder, Adam turns rounding into whole steps, so only the losses can equal stock's.
+    history, found = train(accelerate)
+    np.testing.assert_allclose(history, train(lambda model: model)[0], rtol=1e-3)
+    monkeypatch.setattr("pyro_amp.scvi.epochs.MOST_RESIDENT_BYTES", 0)
+    torch.testing.assert_close(found, train(accelerate)[1], rtol=0, atol=0)
+
+
 def test_a_second_call_goes_on_and_big_data_are_loaded_by_the_batch(monkeypatch):
-    monkeypatch.setattr("pyro_amp.scvi.training.MOST_RESIDENT_BYTES", 0)
+    monkeypatch.setattr("pyro_amp.scvi.epochs.MOST_RESIDENT_BYTES", 0)
     model = assert_trains_as_stock(reference, lambda: {"batch_size": 25}, calls=2)
     assert len(model.history["elbo_train"]) == 12
 
