@@ -1,3 +1,7 @@
+import re
+import runpy
+import sys
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -9,7 +13,7 @@ from scipy import sparse, stats
 from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning, summarize
 from pyro_amp.optim import SGD, Adam
 from pyro_amp.train import minibatches
-from tests.helpers import values
+from tests.helpers import ROOT, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|CSC|BSR|invariant)")
 COUNTS = np.random.default_rng(0).poisson(0.4, (22, 6)).astype(np.float32)
@@ -198,3 +202,11 @@ def test_a_checkpoint_of_other_data_is_reported(convert, tmp_path):
         fit(steps, torch.tensor(COUNTS))
     with pytest.warns(PyroAmpWarning, match="other data"):
         fit(3, 2 * torch.tensor(COUNTS))
+
+
+@pytest.mark.slow
+def test_the_example_recovers_the_latents(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--cells=2000", "--batch-size=200"])
+    runpy.run_path(str(ROOT / "examples" / "million_cells.py"), run_name="__main__")
+    found, expected = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert found > 70 and abs(found - expected) < 10
