@@ -1,28 +1,31 @@
+import importlib.util
 import os
 from pathlib import Path
 
 import pyro
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from pyro_amp.jit import tiers
 from pyro_amp.jit.backends.c import C
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=40,
-    suppress_health_check=list(HealthCheck),
-)
-settings.register_profile(
-    "deep", settings.get_profile("quick"), max_examples=500, derandomize=False
-)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=40,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.register_profile(
+        "deep", settings.get_profile("quick"), max_examples=500, derandomize=False
+    )
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 torch.set_num_threads(1)
 os.environ.setdefault(
     "PYRO_AMP_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "c")
@@ -31,6 +34,12 @@ os.environ.setdefault(
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the long tail")
+    parser.addoption("--stand-in", action="store_true", help="use a stand-in in place of CUDA")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        importlib.import_module("tests.devices.stand_in").install()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,16 +57,23 @@ def fresh_pyro():
     pyro.enable_validation(True)
 
 
+@pytest.fixture
+def gpu(request):
+    if request.config.getoption("--stand-in"):
+        return torch.device("standin", 0)
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or --stand-in")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Runs the test with each device as the default."""
     if request.param == "cpu":
         yield torch.device("cpu")
         return
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    with torch.device("cuda") as cuda:
-        yield cuda
+    with request.getfixturevalue("gpu") as gpu:
+        yield gpu
 
 
 @pytest.fixture
@@ -91,5 +107,8 @@ def inductor_backend(monkeypatch):
 )
 def backend(request, monkeypatch):
     """Runs the test on each back end, from the first step on, and gives its name."""
+    is_on_gpu = "device" in request.fixturenames and request.getfixturevalue("device").type != "cpu"
+    if is_on_gpu and request.param is C:
+        pytest.skip("C serves only the CPU")
     use_backend(monkeypatch, request.param)
     return request.param.name

@@ -104,7 +104,7 @@ class DeepMarkov(nn.Module):
     def guide(self, songs, lengths, annealing=1.0):
         pyro.module("dmm", self)
         start = self.h_0.expand(1, len(songs), -1).contiguous()
-        packed = pack_padded_sequence(_reversed(songs, lengths), lengths, batch_first=True)
+        packed = pack_padded_sequence(_reversed(songs, lengths), lengths.cpu(), batch_first=True)
         summary, _ = pad_packed_sequence(
             self.rnn(packed, start)[0], batch_first=True, total_length=songs.size(1)
         )

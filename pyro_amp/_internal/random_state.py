@@ -7,31 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_amp._internal import accelerator
+
 RandomState = dict[str, Any]
 
 
-def _accelerator() -> str | None:
-    if torch.cuda.is_initialized():
-        return "cuda"
-    return "mps" if _HAS_MPS else None
-
-
-_HAS_MPS = torch.backends.mps.is_available()
-
-
 def torch_state() -> dict[str, Tensor]:
-    """The CPU's generator and the current accelerator's; reading them needs no sync."""
+    """The generators of the CPU and of every accelerator; reading them needs no sync.
+
+    The current device is named by its type alone, so that a run can resume on another.
+    """
     state = {"cpu": torch.default_generator.get_state()}
-    if kind := _accelerator():
-        state[kind] = getattr(torch, kind).get_rng_state()
+    if found := accelerator.in_use():
+        kind, module = found
+        state[kind] = module.get_rng_state()
+        if (count := module.device_count()) > 1:
+            others = (index for index in range(count) if index != module.current_device())
+            state |= {f"{kind}:{index}": module.get_rng_state(index) for index in others}
     return state
 
 
 def set_torch_state(state: dict[str, Tensor]) -> None:
+    """Passes over devices that this machine lacks."""
     torch.set_rng_state(state["cpu"])
-    for kind in ("cuda", "mps"):
-        if kind in state and getattr(torch, kind).is_available():
-            getattr(torch, kind).set_rng_state(state[kind])
+    for name in sorted(state.keys() - {"cpu"}, reverse=True) if len(state) > 1 else ():
+        kind, _, index = name.partition(":")
+        module: Any = getattr(torch, kind, None)
+        if module is not None and int(index or 0) < module.device_count():
+            module.set_rng_state(state[name], *([int(index)] if index else []))
 
 
 def same_torch_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
@@ -58,8 +61,8 @@ def set_state(state: RandomState) -> None:
 
 def seed_torch(value: int) -> None:
     torch.default_generator.manual_seed(value)
-    if kind := _accelerator():
-        getattr(torch, kind).manual_seed(value)
+    if found := accelerator.in_use():
+        (getattr(found[1], "manual_seed_all", None) or found[1].manual_seed)(value)
 
 
 def seed(value: int) -> None:

@@ -1,5 +1,6 @@
 """A compiler for functions of tensors. It knows nothing of Pyro. See docs/architecture.md."""
 
+from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.effects import Applied, Effect
 from pyro_amp.jit.function import CompileStatus, Jit, Then
 from pyro_amp.jit.recording import Host, is_recording
@@ -14,5 +15,6 @@ __all__ = [
     "Host",
     "Jit",
     "Refusal",
+    "as_on_the_cpu",
     "is_recording",
 ]

@@ -39,7 +39,7 @@ class EarlyTest:
 
 def early_test(graph: Graph, inputs: list[Tensor]) -> EarlyTest | None:
     """A test of the first cheap assumption that `inputs` break."""
-    if graph.written_inputs:
+    if graph.written_inputs or graph.device.type != "cpu":  # There it would wait, or even assert.
         return None
     costs: dict[Value, int] = defaultdict(int)
     for op in graph.operations:

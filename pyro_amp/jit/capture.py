@@ -10,6 +10,7 @@ from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
 from pyro_amp.jit.comparison import Observation, difference, observe
+from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.numbers import is_float, is_number
 from pyro_amp.jit.program import Program, run
 from pyro_amp.jit.recording import Host, is_output, record
@@ -26,7 +27,7 @@ class FirstCall:
 
     def __init__(self, function: Callable, args: tuple, host: Host) -> None:
         self.random = random_state.get_state()
-        with Sandbox() as self.sandbox, Observer(host.is_opaque) as self.observer:
+        with as_on_the_cpu(), Sandbox() as self.sandbox, Observer(host.is_opaque) as self.observer:
             self.sandbox.keep()
             # Parameters too may be written to, as when a model clamps them.
             tables = host.tables()
@@ -140,7 +141,7 @@ class Capturer:
         """Where the program and a real call of the function differ. Changes nothing."""
         self._tiers.release_memory()
         try:
-            with program.trial(inputs):
+            with as_on_the_cpu(), program.trial(inputs):
                 expected = self._observe(result := self._function(*args), program, inputs)
         except Exception as error:  # If the program is flagged too, the call itself will raise.
             return None if self._replay(program, inputs) is None else f"raising {summary(error)}"

@@ -38,19 +38,19 @@ class RandomHistory:
 
     def __init__(self, operations: list[Operation], new_value: Callable[[Tensor], Value]) -> None:
         self._operations, self._new_value = operations, new_value
-        self._current: dict[str, bytes] = {}
-        self._reached: dict[bytes, Operation | None] = {}  # After which operation.
+        self._current: dict[str, tuple] = {}
+        self._reached: dict[tuple, Operation | None] = {}  # After which operation.
         self.note(None)
 
     def note(self, draw: Operation | None) -> None:
         for kind, state in random_state.torch_state().items():
-            self._current[kind] = key = state.numpy().tobytes()
+            self._current[kind] = key = kind, state.numpy().tobytes()
             self._reached.setdefault(key, draw)
 
     def catch_up(self) -> bool:
         """False if the state has jumped to one that this run was never in, as by a new seed."""
         for kind, state in random_state.torch_state().items():
-            key = state.numpy().tobytes()
+            key = kind, state.numpy().tobytes()
             if self._current.get(kind, key) == key:
                 continue
             if key not in self._reached:

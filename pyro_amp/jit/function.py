@@ -164,7 +164,7 @@ class Jit:
         effect = None if then is None or program.data_writes else then.effect(program.template)
         use = "" if effect is None else "+effect"
         backend, is_final = self.tiers.choose(program.graph, use)
-        effect = effect if backend.takes_effects else None
+        effect = effect if backend.takes_effects(program.graph) else None
         graph, given = program.graph, inputs
         if effect is not None:
             extension = program.extension(inputs, effect)

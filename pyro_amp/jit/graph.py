@@ -115,6 +115,13 @@ class Graph:
         return [i for i, value in enumerate(self.inputs) if value.memory in memories]
 
     @cached_property
+    def device(self) -> torch.device:
+        """The first that it uses other than the CPU, if there is one."""
+        values = [*(op.operands + op.results for op in self.operations), self.outputs]
+        devices = (v.device for part in (*values, [c.value for c in self.checks]) for v in part)
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    @cached_property
     def digest(self) -> str:
         """Equal for graphs that do the same, in any process."""
         steps = [*self.operations, *self.effects]

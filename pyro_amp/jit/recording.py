@@ -10,6 +10,7 @@ from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
+from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.escapes import Escapes
 from pyro_amp.jit.graph import Check, Graph, Value
 from pyro_amp.jit.numbers import Arithmetic, Number, as_tensor, is_number
@@ -85,7 +86,7 @@ def record(
         try:
             for link, stand_in in zip(links, stand_ins):
                 link.write(stand_in)
-            with run.recorder, run.escapes, observer:
+            with as_on_the_cpu(), run.recorder, run.escapes, observer:
                 result = function(*given)
             run.recorder.follow_random_state()
         finally:

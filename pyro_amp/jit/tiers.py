@@ -4,6 +4,7 @@ Back ends round differently, so the choice depends only on counts, which are sav
 """
 
 import logging
+import math
 import sys
 import time
 from typing import Any
@@ -14,6 +15,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.c import C
+from pyro_amp.jit.backends.cuda_graphs import with_cuda_graphs
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.jit.comparison import Observation, difference, observe
@@ -22,7 +24,8 @@ from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.program import run
 from pyro_amp.jit.refusal import Refusal
 
-BACKENDS = [INDUCTOR, C, REPLAY]  # The most wanted first.
+# The most wanted first.
+BACKENDS = [with_cuda_graphs(INDUCTOR), INDUCTOR, C, with_cuda_graphs(REPLAY), REPLAY]
 _MOST_KEPT, _LONG_GRAPH, _TOLERANCE = 256, 3000, 0.002
 logger = logging.getLogger("pyro_amp")
 
@@ -54,11 +57,12 @@ class Tiers:
 
     def _candidates(self, graph: Graph) -> list[tuple[Backend, float]]:
         if (known := self._break_evens.get(graph.digest)) is None:
-            known = self._break_evens[graph.digest] = [(b, b.break_even(graph)) for b in BACKENDS]
+            pairs = ((backend, backend.break_even(graph)) for backend in BACKENDS)
+            known = self._break_evens[graph.digest] = [p for p in pairs if p[1] < math.inf]
         return known
 
     def choose(self, graph: Graph, use: str) -> tuple[Backend, bool]:
-        """The back end for the next run, and whether it is the last word for this graph."""
+        """The back end for the next run, and whether it will stay so for the calls ahead."""
         counts = self._counts.setdefault(graph.digest + use, [0, 0])
         # The graph should keep its share of the calls. Its first run shows no share yet.
         share = counts[0] / max(self.calls, counts[0] + 1)
@@ -67,7 +71,7 @@ class Tiers:
         for backend, break_even in self._candidates(graph):
             if break_even <= counts[1]:
                 return backend, is_final
-            is_final = is_final and break_even == float("inf")
+            is_final = is_final and break_even > counts[0] + self.calls_ahead
         return REPLAY, is_final
 
     def count(self, graph: Graph, use: str, runs: int) -> None:
@@ -106,7 +110,7 @@ class Tiers:
         return code
 
     def _compile(self, backend: Backend, graph: Graph) -> Executable:
-        is_slow = backend is INDUCTOR or len(graph.operations) > _LONG_GRAPH
+        is_slow = backend.name.startswith(INDUCTOR.name) or len(graph.operations) > _LONG_GRAPH
         tell = _tell if is_slow else logger.debug
         tell(f"compiling the step for the {backend.name} back end...")
         start = time.perf_counter()

@@ -14,6 +14,7 @@ from pyro_amp._internal import random_state
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit import as_on_the_cpu
 
 
 class _SiteLog(ParamCollector):
@@ -79,6 +80,7 @@ def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) 
     """Run `evaluate` again on the draws it had from `torch_state`, changing nothing."""
     with (
         Sandbox(),
+        as_on_the_cpu(),
         pyro.validation_enabled(False),  # So that the run gets as far as the site.
         warnings.catch_warnings(action="ignore"),
     ):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.accelerator import has_float64
 from pyro_amp.optim.arguments import check_keys
 
 # Given parameters and the norms of their gradients here, gives the norms over all processes.
@@ -34,7 +35,8 @@ def _values(param: Tensor) -> Tensor:
 
 def _norms(grads: list[Tensor]) -> Tensor:
     # In float32, the square of an exploding but finite gradient overflows.
-    wide = None if grads[0].is_mps or any(map(Tensor.is_complex, grads)) else torch.float64
+    can_widen = has_float64(grads[0].device) and not any(map(Tensor.is_complex, grads))
+    wide = torch.float64 if can_widen else None
     norms = upstream.foreach_norm(grads, 2, dtype=wide)
     return torch.stack([norm.to(grads[0].device) for norm in norms])
 

@@ -87,7 +87,8 @@ def adam(
     steps = [state["step"] for state in states]
     counts.advance(steps)
     if not params[0].is_cpu:  # Counts stay on the host, as in stock checkpoints.
-        steps = list(torch.stack(steps).to(params[0].device, non_blocking=True).unbind())
+        sent = torch.stack(steps).float()  # CUDA's kernel reads float32, whatever they are.
+        steps = list(sent.to(params[0].device, non_blocking=True).unbind())
     _fused_adam(options, params, grads, columns, steps)
     return True
 

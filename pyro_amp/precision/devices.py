@@ -24,8 +24,12 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-@cache
 def float16_is_possible() -> bool:
-    """Whether `dtype=None` could mean float16 here, known before any tensor is seen."""
+    """Whether `dtype=None` could mean float16 here. Asking a GPU would start CUDA."""
+    return torch.cuda.is_initialized() and _a_gpu_wants_float16()
+
+
+@cache
+def _a_gpu_wants_float16() -> bool:
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     return any(fast_dtype(device) is torch.float16 for device in devices)

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.callers import ask_callers
-from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype
+from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype, float16_is_possible
 from pyro_amp.precision.keep import is_kept, regions
 from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, Lowering, cast_and_call
 
@@ -67,6 +67,8 @@ class Policy:
     everything: bool = False
     check_overflow: bool = False
     only: Container[nn.Module | None] | None = None  # Lower just these; None is bare products.
+    # A pass that itself starts CUDA has begun without a loss scale.
+    may_pick_float16: bool = field(default_factory=float16_is_possible)
 
     lowered: dict[nn.Module | None, torch.dtype] = field(default_factory=dict)
     slow_devices: set[torch.device] = field(default_factory=set)
@@ -192,6 +194,8 @@ class Policy:
         if dtype is torch.float32:
             self.slow_devices.add(floats[0].device)
             return None
+        if dtype is torch.float16 and not (self.dtype or self.may_pick_float16):
+            return None
         if handed_low:  # The layer before it has asked the same callers.
             return dtype
         is_allowed, is_checkpointed = ask_callers(self._for_recompute)
@@ -200,7 +204,7 @@ class Policy:
         return dtype if is_allowed else None
 
     def _for_recompute(self) -> "Policy":
-        return Policy(self.dtype, self.everything, only=self.only)
+        return Policy(self.dtype, self.everything, False, self.only, self.may_pick_float16)
 
 
 def _is_plain(module: nn.Module, forwards: set) -> bool:

@@ -241,10 +241,10 @@ def test_large_buffers_are_reused_but_never_while_someone_holds_them():
     addresses = {view.data_ptr() for view in held}
     del held
     (code,) = [c for k, c in elbo.objective._jit.tiers._code.items() if k[0] == "inductor"]
-    assert code._scratch._free, "Inductor no longer allocates as we assume"
+    assert code._release.__self__._free, "Inductor no longer allocates as we assume"
     assert gradient(0.0).data_ptr() in addresses
     elbo.loss(model, no_guide, torch.zeros(2**19))
-    assert not code._scratch._free
+    assert not code._release.__self__._free
 
 
 def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):

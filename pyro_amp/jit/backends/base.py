@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pyro_amp._internal import random_state
-from pyro_amp.jit.graph import Graph
+from pyro_amp.jit.graph import Graph, Value
 
 
 class Executable(ABC):
@@ -47,4 +47,12 @@ class Backend(NamedTuple):
     # After about how many runs compiling has paid for itself; infinite for a graph that does not
     # suit. It may depend on the graph and the thread count, but never on a clock or a cache.
     break_even: Callable[[Graph], float]
-    takes_effects: bool = False  # Whether it runs them faster than torch's batched kernels would.
+    # Whether it would run this graph's effects faster than torch's batched kernels and a wait.
+    takes_effects: Callable[[Graph], bool]
+
+
+def needed_by_effects(graph: Graph) -> list[Value]:
+    """What they read of the results of its operations."""
+    known = {*graph.inputs, *(value for op in graph.effects for value in op.results)}
+    used = dict.fromkeys(value for op in graph.effects for value in op.operands)
+    return [value for value in used if value not in known]

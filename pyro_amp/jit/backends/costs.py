@@ -17,10 +17,6 @@ def computing(graph: Graph) -> list[Operation]:
     return [op for op in (*graph.operations, *graph.effects) if not op.is_view]
 
 
-def is_on_cpu(graph: Graph) -> bool:
-    return all(value.device.type == "cpu" for op in graph.operations for value in op.results)
-
-
 def large_elementwise(operations: Iterable[Operation]) -> list[Operation]:
     """Those that fusing makes cheaper."""
     return [

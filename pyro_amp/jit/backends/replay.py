@@ -7,13 +7,16 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from pyro_amp._internal._upstream import operator_kernel, without_autograd
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.nested import map_leaves, map_tensors
-from pyro_amp.jit.backends.base import Backend, Executable
+from pyro_amp.jit.backends.base import Backend, Executable, needed_by_effects
+from pyro_amp.jit.backends.builder import Builder
 from pyro_amp.jit.backends.costs import LARGE
+from pyro_amp.jit.backends.placement import can_update_on_device, placed
+from pyro_amp.jit.backends.queued import Launch, Queued, launcher
 from pyro_amp.jit.graph import Flags, Graph, Operation, Value
 
 LSTM = torch.ops.aten.mkldnn_rnn_layer.default
@@ -124,30 +127,21 @@ def as_function(
     return constants.pop("replay")
 
 
-class Effects:
-    """A graph's effects through torch, given the tensors of `needs` and then of the inputs."""
-
-    def __init__(self, graph: Graph) -> None:
-        known = {*graph.inputs, *(value for op in graph.effects for value in op.results)}
-        used = dict.fromkeys(value for op in graph.effects for value in op.operands)
-        self.needs = [value for value in used if value not in known]
-        self.run = as_function([*self.needs, *graph.inputs], graph.effects, [])
-
-
 class _Replay(Executable):
     def __init__(self, graph: Graph) -> None:
-        self._effects = Effects(graph)
+        needs = needed_by_effects(graph)
+        self._effects = as_function([*needs, *graph.inputs], graph.effects, [])
         finite = [check.value for check in graph.checks if check.expected is None]
         # Values that can be joined, and then compared at once.
         alike: dict[tuple, list[Value]] = {}
         for value, expected in graph.checks:
             if expected is not None:
                 rank = len(value.shape) if len(value.shape) < 2 and value.size < LARGE else value
-                alike.setdefault((expected, value.dtype, value.device, rank), []).append(value)
+                alike.setdefault((expected, value.dtype, rank), []).append(value)
         self._comparisons = [
             (expected, _JOINS.get(rank, itemgetter(0))) for expected, *_, rank in alike
         ]
-        groups = graph.outputs, finite, self._effects.needs, *alike.values()
+        groups = graph.outputs, finite, needs, *alike.values()
         ends = [0, *accumulate(map(len, groups))]
         self._parts = [slice(start, end) for start, end in pairwise(ends)]
         with torch.inference_mode(False), torch.no_grad():
@@ -162,19 +156,53 @@ class _Replay(Executable):
             return Flags.TORCH_ERROR, []
         outputs, finite, needed, *compared = map(results.__getitem__, self._parts)
         flags = 0 if all_finite(finite) else Flags.NOT_FINITE
-        holds: dict[torch.device, list[Tensor]] = {}
+        holds = []
         for (expected, join), tensors in zip(self._comparisons, compared):
             joined = join(tensors)
             is_mask = expected is True and joined.dtype is torch.bool
-            holds.setdefault(joined.device, []).append(
-                (joined if is_mask else joined == expected).all()
-            )
-        if not all(torch.stack(verdicts).all() for verdicts in holds.values()):  # One wait each.
+            holds.append((joined if is_mask else joined == expected).all())
+        if holds and not torch.stack(holds).all():
             flags |= Flags.ASSUMPTION_MISSED
         if flags:
             return flags, []
-        self._effects.run(*needed, *inputs)
+        self._effects(*needed, *inputs)
         return 0, outputs
 
 
-REPLAY = Backend("replay", _Replay, lambda graph: 0)
+class PlainBuilder(Builder):
+    """For an fx graph that runs as it is."""
+
+    def call(self, op: Operation, args: tuple, kwargs: dict[str, Any]) -> fx.Node:
+        name = op.func.overloadpacket.__name__
+        if (kernel := kernel_of(op)) is getattr(Tensor, name, None):
+            return self.graph.call_method(name, args, kwargs)
+        return self.graph.call_function(kernel if op.func is LSTM else op.func, args, kwargs)
+
+    def finish(self, outputs: list[Value]) -> Any:
+        return super().finish(outputs).forward  # Calling the module would run global hooks.
+
+
+def _on_a_device(graph: Graph) -> Executable:
+    def operations(wanted: list[Value]) -> Launch:
+        varying, known = _literal_part(graph)
+        builder = PlainBuilder([*graph.inputs, *known], graph.device)
+        for op in varying:
+            builder.add(op)
+        builder.check(graph.checks)
+        function = builder.finish(wanted)
+
+        def compute(*tensors: Tensor) -> list[Tensor]:
+            with without_autograd():
+                return function(*tensors, *known.values())
+
+        return compute
+
+    with torch.inference_mode(False), torch.no_grad():
+        return Queued(graph, launcher(graph, operations, PlainBuilder))
+
+
+def _compile(graph: Graph) -> Executable:
+    return _Replay(graph) if graph.device.type == "cpu" else _on_a_device(placed(graph))
+
+
+REPLAY = Backend("replay", _compile, lambda graph: 0, can_update_on_device)

@@ -54,7 +54,7 @@ class Report:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the fields that `state` has."""
         vars(self).update({name: state[name] for name in vars(self).keys() & state.keys()})
-        self.losses = torch.as_tensor(self.losses).tolist()
+        self.losses = torch.as_tensor(self.losses, device="cpu").tolist()
 
     def __repr__(self) -> str:
         rows = []

@@ -5,12 +5,14 @@ import math
 import pytest
 import torch
 
+from pyro_amp.jit.backends import replay
 from pyro_amp.jit.backends.c import C
 from pyro_amp.jit.backends.c.noise import small_draws_can_be_joined
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.jit.graph import Flags
 from pyro_amp.jit.refusal import Refusal
+from tests.helpers import exhaustive
 from tests.jit.backends.graphs import record
 
 each_backend = pytest.mark.parametrize("backend", [REPLAY, C], ids=lambda backend: backend.name)
@@ -73,6 +75,28 @@ def test_repeat_equals_runs_and_follows_torch(backend, draw, bad_run):
     repeated = outcome(lambda _, code, inputs, at: code.repeat(inputs, len(rates), {at: rates}))
     assert repeated == outcome(one_by_one)
     torch.testing.assert_close(repeated, outcome(in_torch), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "compile", [replay._on_a_device, exhaustive(INDUCTOR.compile)], ids=["replay", "inductor"]
+)
+def test_a_gated_write_of_rows_stops_at_the_first_flagged_run(compile):
+    table, rows = torch.zeros(5, 2), torch.tensor([0, 1])
+
+    def update(_, picked):
+        torch.ops.aten.index_put_(table, [rows], picked + 1)
+
+    graph, inputs = record(lambda: [table.sum(), table[rows]], update)
+    at = next(i for i, tensor in enumerate(inputs) if tensor is rows)
+    feed = torch.tensor([[0, 1], [1, -1], [2, 5], [3, 0]])
+    assert compile(graph).repeat(inputs, 4, {at: feed}) == [0, 4]
+    assert table[:, 0].tolist() == [1, 2, 0, 0, 1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.inductor
+def test_inductor_gates_effects_as_it_must_on_a_gpu():
+    test_repeat_equals_runs_and_follows_torch(INDUCTOR, DRAWS["small"], 100)
 
 
 @each_backend

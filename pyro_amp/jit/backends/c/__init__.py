@@ -38,4 +38,4 @@ def _break_even(graph: Graph) -> float:
     return spent / saved if saved else math.inf
 
 
-C = Backend("c", _compile, _break_even, takes_effects=True)
+C = Backend("c", _compile, _break_even, takes_effects=lambda graph: True)

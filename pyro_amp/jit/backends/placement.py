@@ -1,0 +1,57 @@
+"""Moving what a graph computes on the host to its device."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pyro_amp._internal.accelerator import has_float64
+from pyro_amp._internal.nested import map_leaves
+from pyro_amp.jit.graph import Graph, Operation, Value
+
+
+def can_leave_the_host(graph: Graph) -> bool:
+    """Whether the host has only single numbers in it, and neither draws nor keeps them."""
+    device = graph.device
+    kept = [*graph.outputs, *(graph.inputs[i] for i in graph.written_inputs)]
+    kept += [v for op in graph.operations if op.is_random for v in (*op.operands, *op.results)]
+    values = [value for op in graph.operations for value in (*op.operands, *op.results)]
+    elsewhere = [v for v in values if v.device != device and v.index == v.memory]
+    return all(value.device == device for value in kept) and all(
+        v.device.type == "cpu" and v.size == 1 and has_float64(device) for v in elsewhere
+    )
+
+
+def can_update_on_device(graph: Graph) -> bool:
+    """Whether all gradients are on one accelerator, which can hold an update's rates."""
+    device = graph.device
+    is_whole = (v.device == device for v in graph.outputs if v.dtype.is_floating_point)
+    return device.type != "cpu" and has_float64(device) and all(is_whole)
+
+
+def placed(graph: Graph) -> Graph:
+    """All on its device if that can be, and otherwise at least its effects."""
+    device = graph.device
+    if device.type == "cpu":
+        return graph
+    staying = [] if can_leave_the_host(graph) else graph.operations
+    fixed = {value.memory for op in staying for value in (*op.operands, *op.results)}
+
+    def move(item: Any) -> Any:
+        if isinstance(item, torch.device):
+            return device
+        return item if item.memory in fixed else replace(item, device=device)
+
+    def moved(op: Operation) -> Operation:
+        args, result = map_leaves(Value, move, (op.args, op.result))
+        kwargs = {k: map_leaves(Value | torch.device, move, v) for k, v in op.kwargs.items()}  # type: ignore[arg-type]
+        return op._replace(args=args, kwargs=kwargs, result=result)
+
+    return Graph(
+        list(map(move, graph.inputs)),
+        staying or list(map(moved, graph.operations)),
+        [check._replace(value=move(check.value)) for check in graph.checks],
+        list(map(moved, graph.effects)),
+        graph.outputs,
+        set(map(move, graph.seen_negative)),
+    )

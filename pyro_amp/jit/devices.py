@@ -1,0 +1,63 @@
+"""Real calls on an accelerator that are recorded, compared with a graph, or likely to be bad."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal import accelerator
+from pyro_amp._internal.nested import find
+from pyro_amp.jit.graph import Flags
+from pyro_amp.jit.hazards import Disarmer
+
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+class _RaisingOnTheHost(upstream.DispatchMode):
+    """Raises as the CPU would, where the device would assert."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with upstream.without_function_modes():
+            disarm = Disarmer()
+            if not all(tensor.is_cpu for tensor in find(Tensor, args)):
+                disarm(func, args)
+            for flag, holds in disarm.conditions:
+                if holds.all():
+                    continue
+                if flag is Flags.BAD_INDEX:
+                    raise IndexError(f"{func} was given an index out of range.")
+                raise RuntimeError(f"{func} was given NaN, or a probability or rate out of range.")
+            return func(*args, **(kwargs or {}))
+
+
+class _WithoutCudnnRecurrence(TorchFunctionMode):
+    """It finds its weights by their addresses and hides its random state, so no graph holds it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _RECURRENT or args[0].is_cpu or not torch.backends.cudnn.enabled:
+            return func(*args, **(kwargs or {}))
+        torch.backends.cudnn.enabled = False
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            torch.backends.cudnn.enabled = True
+
+
+@contextmanager
+def as_on_the_cpu() -> Iterator[None]:
+    """Bad inputs raise, recurrent layers are plain operators, and backward stays in this thread.
+
+    In a device's own thread it would race with the CPU's part, and no observer would see it.
+    """
+    with ExitStack() as stack:
+        if accelerator.in_use():
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(_RaisingOnTheHost())
+            stack.enter_context(_WithoutCudnnRecurrence())
+        yield

@@ -1,0 +1,71 @@
+"""Inputs on which a kernel asserts, which on a GPU ends the process's use of it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pyro_amp._internal._upstream import INDEXING_BY_LIST
+from pyro_amp.jit.graph import Flags
+
+_BY_DIM = {"gather", "index_add", "index_copy", "index_fill", "index_select"}
+_BY_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
+# The positions of the arguments that must lie between zero and a limit.
+_RANGES = {"bernoulli": ([1], 1), "poisson": ([0], math.inf), "binary_cross_entropy": ([0, 1], 1)}
+
+
+class Disarmer:
+    """Makes arguments harmless, and collects `conditions` that hold where they already were.
+
+    Arguments are tensors, or values of a graph, for which `operand` gives proxies.
+    """
+
+    def __init__(self, operand: Callable[[Any], Any] = lambda tensor: tensor) -> None:
+        self.conditions: list[tuple[Flags, Any]] = []
+        self._operand = operand
+        self._clamped: dict[tuple, Any] = {}
+
+    def __call__(self, func: Any, given: tuple) -> tuple:
+        if func.namespace != "aten":
+            return given
+        name, args = func.overloadpacket.__name__.removesuffix("_"), list(given)
+        if name in INDEXING_BY_LIST and all(i is None or i.dtype.is_signed for i in args[1]):
+            args[1] = [self._index(i, -n, n) for i, n in zip(args[1], args[0].shape)]
+        elif name in _BY_DIM and args[0].shape:
+            size = args[0].shape[args[1]]
+            args[2] = self._index(args[2], -size if name == "index_fill" else 0, size)
+        elif name in ("take", "put"):
+            args[1] = self._index(args[1], -(size := math.prod(args[0].shape)), size)
+        elif name == "embedding":
+            args[1] = self._index(args[1], 0, args[0].shape[0])
+        elif name == "embedding_dense_backward":
+            args[1] = self._index(args[1], 0, args[2])
+        elif name.startswith("nll_loss") and name.endswith("ward"):
+            at = 1 + name.endswith("backward")
+            target, classes = self._operand(args[at]), args[at - 1].shape[:2][-1]
+            is_known = ((target >= 0) & (target < classes)) | (target == args[at + 3])
+            args[at] = self._where(is_known, target, 0, Flags.BAD_INDEX)
+        elif name == "multinomial":
+            weights = self._operand(args[0])
+            are_valid = ((weights >= 0) & (weights < math.inf)).all(-1, keepdim=True)
+            args[0] = self._where(are_valid & (weights.sum(-1, keepdim=True) > 0), weights, 1)
+        elif name in _RANGES:
+            positions, top = _RANGES[name]
+            for at in [0] if func is torch.ops.aten.bernoulli.default else positions:
+                if at < len(args) and hasattr(args[at], "shape"):
+                    x = self._operand(args[at])
+                    args[at] = self._where((x >= 0) & (x <= top), x, 0)
+        return tuple(args)
+
+    def _where(self, is_fine: Any, x: Any, instead: int, flag: Flags = Flags.TORCH_ERROR) -> Any:
+        self.conditions.append((flag, is_fine))
+        return x.where(is_fine, instead)
+
+    def _index(self, index: Any, low: int, size: int) -> Any:
+        if index is None or size == 0:
+            return index
+        if (key := (index, low, size)) not in self._clamped:
+            self._clamped[key] = clamped = self._operand(index).clamp(low, size - 1)
+            self.conditions.append((Flags.BAD_INDEX, clamped == self._operand(index)))
+        return self._clamped[key]

@@ -1,0 +1,207 @@
+"""A device that computes on the CPU, and is as strict as a GPU. `install` cannot be undone.
+
+It refuses mixed devices, has its own generator and backward thread, counts the host's waits, and
+notes the inputs on which a CUDA kernel would end the process.
+"""
+
+import contextlib
+import types
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from pyro_amp._internal.nested import find, map_tensors
+
+aten = torch.ops.aten
+NAME = "standin"
+waits, asserts = [], []  # The names of operators.
+limits = types.SimpleNamespace(has_float64=True, tape=None)
+_generator = torch.Generator()
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_LAYOUT_ONLY = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "is_set_to"}
+_COMPOSITES = {"convolution", "convolution_backward", "_to_copy", "copy_", "_linalg_check_errors"}
+_COPIES = {"_to_copy", "copy_"}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_TAKE_SCALARS = {"fill_", "masked_fill_", "index_fill_", "where", *_INDEXING}
+_ASSERTING = {"bernoulli", "bernoulli_", "multinomial", "poisson", "binary_cross_entropy"}
+_ASSERTING |= {"gather", "index_select", "index_add", "index_add_", "scatter", "scatter_add"}
+_ASSERTING |= {"take", "nll_loss_forward", "_assert_async", *_INDEXING}
+_WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_linalg_check_errors"}
+
+
+class MixedDevices(Exception):
+    """Not a `RuntimeError`, so that no fallback hides it."""
+
+
+def _is_here(value):
+    return not value.is_cpu
+
+
+def _point(tensor, storage, like):
+    layout = like.storage_offset(), like.shape, like.stride()
+    aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *layout)
+    return tensor
+
+
+def _on_host(value):
+    if not _is_here(value):
+        return value
+    memory = getattr(value.untyped_storage(), "memory", None) or torch.UntypedStorage(0)
+    return _point(torch.empty(0, dtype=value.dtype, device="cpu"), memory, value)
+
+
+def _storage_at(memory):
+    where = memory.data_ptr(), torch.device(NAME, 0), memory.nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(*where)
+    storage.memory = memory
+    storage.clone = lambda: _storage_at(memory.clone())  # The device has no allocator.
+    return storage
+
+
+def _on_device(host, tensor=None):
+    if host.dtype is torch.float64 and not limits.has_float64:
+        raise TypeError("This device has no float64.")
+    blank = torch._C._acc.create_empty_tensor((0,), host.dtype) if tensor is None else tensor
+    return _point(blank, _storage_at(host.untyped_storage()), host)
+
+
+def _reasons_to_wait(func, name, args, kwargs):
+    if name in _COPIES:
+        target = args[0].device if name == "copy_" else kwargs.get("device") or args[0].device
+        source = args[name == "copy_"].device
+        is_async = kwargs.get("non_blocking") or (len(args) > 2 and args[2])
+        return source.type != target.type and (target.type == "cpu" or not is_async)
+    if name in _INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        return any(index.is_cpu or index.dtype is torch.bool for index in indices)
+    return name in _WAITING or (name == "normal" and isinstance(args[1], Tensor))
+
+
+def _refuse_mixing(func, name, args, strangers):
+    if name in _COPIES:
+        return
+    if name in _INDEXING:
+        strangers = [t for t in strangers if not any(t is index for index in args[1])]
+    takes_scalars = torch.Tag.pointwise in func.tags or name in _TAKE_SCALARS
+    is_written = name.endswith("_") and any(t is args[0] for t in strangers)
+    if is_written or any(t.dim() or not takes_scalars for t in strangers):
+        raise MixedDevices(f"{func} was given tensors on the CPU and on the device.")
+
+
+def _compute(func, name, args, kwargs):
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    if is_random:
+        outer = torch.get_rng_state()
+        torch.set_rng_state(_generator.get_state())
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, IndexError):
+        if name in _ASSERTING:
+            asserts.append(name)
+        raise
+    finally:
+        if is_random:
+            _generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(outer)
+
+
+def _with_numbers_wrapped(func, name, args):
+    """A number that torch had made a tensor arrives bare, and few operators take it so."""
+    if name.rstrip("_") in ("add", "sub", "mul", "div", "copy"):
+        return args
+    like = next((arg for arg in args if isinstance(arg, Tensor)), 0)
+    return [
+        torch.tensor(arg, dtype=torch.result_type(like, arg), device="cpu")
+        if isinstance(arg, int | float) and str(declared.type) == "Tensor"
+        else arg
+        for arg, declared in zip(args, func._schema.arguments)
+    ]
+
+
+def _kernel(func, name, *args, **kwargs):
+    if name in _LAYOUT_ONLY or name == "set_":
+        return func.redispatch(_CPU, *args, **kwargs)
+    with torch._C.DisableTorchFunction():
+        given = find(Tensor, (args, *kwargs.values()))
+        if strangers := [tensor for tensor in given if not _is_here(tensor)]:
+            _refuse_mixing(func, name, args, strangers)
+        if is_waiting := _reasons_to_wait(func, name, args, kwargs):
+            waits.append(name)
+        if name.startswith("_fused_adam") and args[5][0].dtype is not torch.float32:
+            raise TypeError("CUDA's kernel would read these step counts as float32.")
+        twins = {id(tensor): _on_host(tensor) for tensor in given}
+        twin_of = partial(map_tensors, lambda tensor: twins[id(tensor)])
+        options = {key: "cpu" if key == "device" else twin_of(v) for key, v in kwargs.items()}
+        host = _with_numbers_wrapped(func, name, twin_of(args)), options
+        result = _compute(func, name, *host)
+        if limits.tape is not None:
+            if is_waiting or strangers:
+                raise RuntimeError(f"{func} involves the host, and cannot be captured.")
+            limits.tape.append((func, name, *host, result))
+        if name == "_to_copy" and not _stays(args[0], kwargs):
+            return result
+        originals = {id(twins[id(tensor)]): tensor for tensor in given}
+
+        def back(leaf):
+            if (original := originals.get(id(leaf))) is None:
+                return _on_device(leaf)
+            is_resized = (leaf.shape, leaf.stride()) != (original.shape, original.stride())
+            return _on_device(leaf, original) if is_resized else original
+
+        return map_tensors(back, result)
+
+
+def _stays(tensor, options):
+    return (options.get("device") or tensor.device).type == NAME
+
+
+def capture(function, device):
+    """Like a CUDA graph: the kernels are noted with their addresses, and Python runs no more."""
+    limits.tape = tape = []
+    try:
+        outputs = function()
+    finally:
+        limits.tape = None
+
+    def replay():
+        for func, name, args, kwargs, result in tape:
+            fresh = _compute(func, name, args, kwargs)
+            for old, new in zip(find(Tensor, [result]), find(Tensor, [fresh])):
+                if old is not new:
+                    old.copy_(new)
+
+    return replay, outputs
+
+
+def install():
+    globals()["__name__"] = f"torch.{NAME}"  # Or the compiler would watch this as a user's code.
+    module = types.ModuleType(NAME)
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        _initialized=True,
+        device=contextlib.nullcontext,
+        _is_in_bad_fork=lambda: False,
+        current_device=lambda: 0,
+        device_count=lambda: 1,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        manual_seed_all=lambda seed: _generator.manual_seed(seed + 1),
+        get_rng_state=lambda device=0: _generator.get_state(),
+        set_rng_state=lambda state, device=0: _generator.set_state(state),
+    )
+    _setup_privateuseone_for_python_backend(NAME, module)
+    module.library = library = torch.library.Library("aten", "IMPL")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for full_name in torch._C._dispatch_get_all_op_names():
+        space, _, short = full_name.partition("::")
+        name, _, overload = short.partition(".")
+        is_ours = space == "aten" and (has_kernel(full_name, "CPU") or name in _COMPOSITES)
+        if is_ours and not has_kernel(full_name, "CompositeImplicitAutograd"):
+            func = getattr(getattr(aten, name), overload or "default")
+            library.impl(short, partial(_kernel, func, name), "PrivateUse1")
+    for layer in (aten.lstm.input, aten.gru.input):  # torch expects fused cells of a device.
+        library.impl(layer, decomposition_table[layer], "AutogradPrivateUse1")
+    return torch.device(NAME, 0)
