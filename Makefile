@@ -1,6 +1,7 @@
 # Every target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 PYRO ?= 1.9.2
+DEVICE ?= cuda
 VENV := .venv
 INSTALL := -m pip install --quiet --constraint constraints.txt
 # Pyro has a folder for each version, so that one copy of torch serves all.
@@ -8,7 +9,7 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-cell2location lint docs bench bench-cell2location cell2location
+.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-cell2location lint docs gpu-check bench bench-cell2location cell2location
 
 example: $(READY)
 	$(RUN) examples/regression.py $(ARGS)
@@ -44,6 +45,10 @@ lint: $(READY)
 
 docs: $(READY)
 	$(RUN) -m mkdocs build --strict
+
+# This one alone sets up nothing: it uses the environment of $(PYTHON) as it is.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 bench: $(READY) $(VENV)/numpyro-installed
 	$(RUN) -m benchmarks $(ARGS)

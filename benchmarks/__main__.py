@@ -12,6 +12,7 @@ from benchmarks import (
     compiled,
     convergence,
     functional,
+    gpu,
     losses,
     minibatches,
     optimizers,
@@ -46,6 +47,9 @@ SECTIONS = {
     "minibatches": minibatches.speed,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
+    "gpu-wide-vae": gpu.wide_vae,
+    "gpu-cell2location": gpu.cell2location,
+    "gpu-eight-schools": gpu.eight_schools,
     "convergence": convergence.regressions,
     "cell2location-convergence": convergence.cell2location,
 }
@@ -53,7 +57,9 @@ SECTIONS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all but gpu-*"
+    )
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if unknown := set(options.sections) - SECTIONS.keys():
@@ -64,7 +70,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Layers run in float32")  # The first line says so.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
     print(describe_machine())
-    for name in options.sections or SECTIONS:
+    for name in options.sections or [name for name in SECTIONS if not name.startswith("gpu-")]:
         SECTIONS[name]()
 
 

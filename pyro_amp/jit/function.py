@@ -34,7 +34,7 @@ class CompileStatus:
         compiled: Whether it ran from a graph.
         reason: If not, why.
         compilations: How many different graphs have been recorded.
-        backend: What ran the graph: "replay", "c" or "inductor".
+        backend: What ran the graph: "replay", "c" or "inductor", perhaps with "+cuda_graphs".
     """
 
     compiled: bool
