@@ -18,6 +18,7 @@ from benchmarks import workloads
 from benchmarks.measure import Contender, duration, table
 from pyro_amp.distributed import DistributedSVI, shard
 from pyro_amp.optim.state import moments_of
+from pyro_amp.train.group import Group
 
 # The network that the estimates assume: seconds for each hop, and bytes a second.
 _LATENCY, _BANDWIDTH = 25e-6, 1.25e9
@@ -48,9 +49,10 @@ def _state_bytes(contender: Contender) -> int:
 
 def _collectives(contender: Contender) -> list[int]:
     """The bytes of each."""
-    with contender.active(), mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    watching = mock.patch.object(Group, "sum", autospec=True, side_effect=Group.sum)
+    with contender.active(), watching as spy:
         contender.step()
-    return [call.args[0].nbytes for call in spy.call_args_list]
+    return [call.args[1].nbytes for call in spy.call_args_list]
 
 
 def _seconds(contender: Contender | None, steps: int) -> float:

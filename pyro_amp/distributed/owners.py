@@ -48,13 +48,12 @@ class Owners:
     def own_names(self) -> set[str]:
         return {name for name, rank in self.by_name.items() if rank == self._group.rank}
 
-    @torch.no_grad()
     def share_values(self, updated: dict[str, Tensor]) -> None:
         params = [param for name, param in updated.items() if name in self.by_name]
         # Adding zeros is exact, and takes one collective where broadcasts take one for each rank.
         for dtype in dict.fromkeys(param.dtype for param in params):
             alike, device = [p for p in params if p.dtype is dtype], self._group.device
-            parts = [torch.zeros_like(p) if id(p) in self.elsewhere else p for p in alike]
+            parts = [torch.zeros_like(p) if id(p) in self.elsewhere else p.data for p in alike]
             flat = self._group.sum(torch.cat([part.to(device).reshape(-1) for part in parts]))
             for param, value in zip(alike, flat.split([p.numel() for p in alike])):
-                param.copy_(value.view(param.shape))
+                param.detach().copy_(value.view(param.shape))

@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from typing import Any, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,8 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.train.messages import Envelope, Message, Post
 
 Result = TypeVar("Result")
+# Up to so many bytes, sending everything to everyone in one round beats gloo's ring of many.
+_MOST_AT_ONCE = 2**19
 _POSTS: WeakKeyDictionary[Any, Post] = WeakKeyDictionary()  # For each process group.
 
 
@@ -56,12 +59,17 @@ class Group:
             ) from error
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """May overwrite `tensor`."""
+        """Overwrites `tensor`, if that is on the group's device."""
         if self.size == 1:
             return tensor
         staged = tensor.to(self.device)
         with self._connected():
-            dist.all_reduce(staged, group=self._group)
+            if staged.is_cpu and staged.nbytes * self.size <= _MOST_AT_ONCE:
+                copies = torch.stack([staged] * self.size)
+                dist.all_to_all_single(terms := torch.empty_like(copies), copies, group=self._group)
+                reduce(partial(torch.add, out=staged), terms.unbind())
+            else:
+                dist.all_reduce(staged, group=self._group)
         return staged.to(tensor.device)
 
     def copy_from_first(self, tensor: Tensor) -> None:

@@ -29,6 +29,7 @@ from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning
 from pyro_amp.distributed import DistributedSVI, owners, shard
 from pyro_amp.optim import SGD, Adam, ClippedAdam, ExponentialLR
 from pyro_amp.train.fit import convergence
+from pyro_amp.train.group import Group
 from tests.helpers import no_guide, store, values
 
 SCENARIOS = {}
@@ -291,12 +292,12 @@ def continues_the_relay(folder):
 
 
 def collectives(work):
-    """The bytes of each that `work` makes, counted below every way to start one."""
-    with mock.patch.object(td, "all_reduce", wraps=td.all_reduce) as spy:
+    """The bytes of each sum that `work` makes. The backend's own count shows any other kind."""
+    with mock.patch.object(Group, "sum", autospec=True, side_effect=Group.sum) as spy:
         before = td.group.WORLD._get_sequence_number_for_group()
         work()
         assert td.group.WORLD._get_sequence_number_for_group() - before == spy.call_count
-    return [call.args[0].nbytes for call in spy.call_args_list]
+    return [call.args[1].nbytes for call in spy.call_args_list]
 
 
 @scenario
