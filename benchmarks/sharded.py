@@ -99,12 +99,12 @@ def _rank(rank: int, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{folder}/group", world_size=2, rank=rank)
     speeds, costs, estimates = [], [], []
-    for spots, compile, steps in ((1000, False, 1), (1000, "strict", 20), (10_000, "strict", 5)):
+    for spots, compile, steps in ((1000, False, 1), (1000, "strict", 20), (10_000, "strict", 4)):
         alone = None if rank else _contender(spots, compile, is_sharded=False)
         shared = _contender(spots, compile, is_sharded=True)
         # What the machine allows: both ranks work on half of the spots, and never talk.
         apart = _contender(spots // 2, compile, is_sharded=False)
-        samples = [[_seconds(each, steps) for each in (alone, shared, apart)] for _ in range(31)]
+        samples = [[_seconds(each, steps) for each in (alone, shared, apart)] for _ in range(21)]
         one, two, half = map(statistics.median, zip(*samples))
         sent, fullest = _collectives(shared), torch.tensor(_state_bytes(shared))
         dist.all_reduce(fullest, dist.ReduceOp.MAX)

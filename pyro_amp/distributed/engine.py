@@ -43,7 +43,7 @@ class DistributedEngine(Engine):
         self._weight = 1.0 if plate is not None else 1 / group.size
         self._layout = Layout(group, plate, local_params)
         self._owners = Owners(group, self._layout, may_divide=plate is not None)
-        self._reduction = reduction.Reduction(group, self._layout, self.has_momentum)
+        self._reduction = reduction.Reduction(group, self._layout, self)
         self._was_compiled = False  # Then the model draws from torch's generators alone.
         self._uncut: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
         self._sharded: Any = None  # The model and guide, if each rank holds only some rows.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp.distributed.layout import Layout
+from pyro_amp.optim.row_wise import AGES
 from pyro_amp.optim.state import moments_of
 from pyro_amp.train.group import Group
 
@@ -44,12 +45,17 @@ def join(state: dict[str, Any], parts: list[dict[str, Any]], layout: Layout) -> 
         params[name] = torch.cat([part["params"][name] for part in parts], axis)
 
         def joined(key: str, value: Tensor, name: str = name, axis: int = axis) -> Tensor:
-            if value.shape != state["params"][name].shape:
+            pieces = [moments_of(part["optimizer"][name])[key] for part in parts]
+            if key == AGES:  # Its dimensions are the parameter's first few, and must reach `axis`.
+                dims = max(axis + 1, *(piece.dim() for piece in pieces))
+                shapes = [part["params"][name].shape[:dims] for part in parts]
+                pieces = [p[(..., *[None] * (dims - p.dim()))] for p in pieces]
+                pieces = list(map(Tensor.expand, pieces, shapes))
+            elif value.shape != state["params"][name].shape:
                 raise ValueError(
                     f"Cannot join the optimizer state {key!r} of the sharded {name!r}, which has "
                     "not one entry for each value. Use an element-wise optimizer, such as Adam."
                 )
-            pieces = [moments_of(part["optimizer"][name])[key] for part in parts]
             return torch.cat(pieces, axis)
 
         if name in optimizer:
@@ -96,6 +102,8 @@ def cut(state: dict[str, Any], source: Any, layout: Layout, rank: int) -> dict[s
             )
 
         def rows(key: str, value: Tensor, axis: int = axis) -> Tensor:
+            if key == AGES and value.dim() <= axis:
+                return value
             return value.split(layout.rows, axis)[rank].clone(memory_format=torch.contiguous_format)
 
         params[name] = rows(name, whole)

@@ -27,7 +27,8 @@ class Owners:
             return
         shared = {name: p for name, p in layout.params.items() if name not in layout.local_axes}
         self.by_name = {name: rank for name, rank in self.by_name.items() if name in shared}
-        divides = self._may_divide and sum(p.nbytes for p in shared.values()) >= _WORTH_DIVIDING
+        is_large = sum(param.nbytes for param in shared.values()) >= _WORTH_DIVIDING
+        divides = self._may_divide and is_large and not optim.row_wise  # Owners send every row.
         loads = [0] * group.size
         for name, rank in self.by_name.items():
             loads[rank] += shared[name].nbytes

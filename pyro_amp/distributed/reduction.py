@@ -1,15 +1,16 @@
 """Combining the ranks' gradients, in name order."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pyro_amp._internal._upstream import foreach_copy, foreach_mul
+from pyro_amp._internal._upstream import foreach_copy, foreach_mul, subsample_marks
 from pyro_amp._internal.finite import all_finite, one
 from pyro_amp.distributed.layout import Layout
+from pyro_amp.optim.row_wise import row_gradient
+from pyro_amp.train.engine import Engine
 from pyro_amp.train.group import Group
 from pyro_amp.train.messages import Message
 
@@ -26,28 +27,34 @@ class _Usage(NamedTuple):
 class Reduction:
     """Writes a step's gradients into a message, and puts the sum over the ranks in their place."""
 
-    def __init__(
-        self, group: Group, layout: Layout, has_momentum: Callable[[Tensor], bool]
-    ) -> None:
-        self._group, self._layout, self._has_momentum = group, layout, has_momentum
+    def __init__(self, group: Group, layout: Layout, engine: Engine) -> None:
+        self._group, self._layout, self._engine = group, layout, engine
         self.norms: list[nn.Module] = []  # Their running statistics are averaged.
         self._by_rows: list[str] = []  # Global parameters whose last gradients were sparse.
 
     def _statistics(self) -> list[Tensor]:
         return [b for norm in self.norms for b in norm.buffers() if b.is_floating_point()]
 
+    @property
+    def _is_row_wise(self) -> bool:
+        return getattr(self._engine.parts.optim, "row_wise", False)
+
     def _is_sent(self, name: str) -> bool:
         return name not in self._layout.local_axes and name not in self._by_rows
 
     def write(self, used: dict[str, Tensor], are_finite: bool, numbers: tuple = ()) -> Message:
-        """Changes nothing. Gradients that stay behind add a number that is finite if they are."""
+        """Gradients that stay behind add a number that is finite if they are."""
         counts: list[int] = []
         tensors, witness = [], one(self._group.device)
         for name, param in self._layout.params.items():
             if not param.requires_grad:
                 continue
+            # A plate's marks tell of this rank's rows alone, so the optimizer must not see them.
+            if self._is_row_wise and (marks := subsample_marks(param)):
+                param.grad = None if param.grad is None else row_gradient(param, {})
+                marks.clear()
             if (grad := param.grad) is None:
-                counts += name in used, False, False, self._has_momentum(param)
+                counts += name in used, False, False, self._engine.has_momentum(param)
             else:
                 counts += name in used, not grad.is_sparse, grad.is_sparse, False
             if self._is_sent(name):
@@ -88,6 +95,9 @@ class Reduction:
                     param.grad = param.grad.to_dense()
                     grads.append(param.grad)
                     totals.append(summed if param.is_complex() else summed.real)
+            elif ranks.dense and ranks.sparse and self._is_row_wise and not param.grad.is_sparse:
+                # This shard fits in one batch, but its state must be like the others'.
+                param.grad = param.grad.to_sparse(layout.local_axes[name] + 1)
         with torch.no_grad():
             if grads:
                 foreach_copy(grads, totals)

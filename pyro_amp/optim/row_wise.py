@@ -86,7 +86,7 @@ def _in_use(grad: Tensor, dim: int) -> Tensor:
     return (grad != 0).movedim(dim, 0).reshape(grad.shape[dim], -1).any(1)
 
 
-def _row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
+def row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
     """A plate marks the rows that it picked last. Any others in use have a gradient."""
     grad: Any = param.grad
     marks = upstream.subsample_marks(param)
@@ -118,7 +118,7 @@ def _step(optimizer: Optimizer) -> None:
     rule, options = RULES[type(optimizer)], optimizer.param_groups[0]
     (param,) = options["params"]
     state, names = optimizer.state[param], rule.moments(options)
-    grad = _row_gradient(param, state)
+    grad = row_gradient(param, state)
     _complete(state, names, param, grad.sparse_dim())
     numbers = [np.asarray(rate).item() for rate in rule.rates(options, np.full(1, math.inf))]
     rates = param.new_tensor(numbers).unbind()

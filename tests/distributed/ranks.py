@@ -7,6 +7,7 @@ import datetime
 import math
 import os
 import random
+import shutil
 import signal
 import sys
 import time
@@ -456,19 +457,20 @@ def fit_converges_and_resumes(folder):
 
 @scenario
 def schedules_and_schedulers_follow_one_process_and_resume(folder):
-    def model(y, weight):
+    def model(y, weight, shift):
         with pyro.poutine.scale(scale=weight):
-            hierarchy(y)
+            hierarchy(y + shift)
 
     def run(kind, pick, interval, compile, **options):
         pyro.clear_param_store()
-        guide = AutoDelta(hierarchy, init_loc_fn=init_to_feasible)
+        guide = AutoDelta(model, init_loc_fn=init_to_feasible)
         optim = ExponentialLR(
             {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.05}, "gamma": 0.8}
         )
-        svi = kind(model, lambda y, weight: guide(y), optim, AmpTraceELBO(compile=compile))
+        svi = kind(model, guide, optim, AmpTraceELBO(compile=compile))
         losses = svi.fit(
             9,
+            kwargs={"shift": 0.5},
             loader=[pick(Y), pick(Y + 1)],
             schedules={"weight": lambda step: 1 / (1 + step)},
             scheduler_interval=interval,
@@ -550,6 +552,77 @@ def minibatches_are_divided_among_replicas_only(folder):
     assert first + rows_seen(2 * steps, Y, checkpoint=folder / "divided.pt") == seen
     for own in (rows_seen(3, Y[:6] + rank), rows_seen(3, Y[:6], "cells")):
         assert sorted(sum(own, [])) == list(range(6))
+
+
+def cell_levels(rows, y, cells, kinds):
+    """`level` has its rows along the second axis, and a masked cell has a gradient of zero."""
+    with pyro.plate("kinds", 2, dim=-2, subsample=kinds):
+        mean = pyro.param("mean", torch.zeros(()))
+        with pyro.plate("cells", cells, dim=-1, subsample=rows):
+            level = pyro.param("level", torch.ones(2, cells), event_dim=0)
+            pyro.factor("fit", (-((level - y) ** 2) - (level - mean) ** 2) * (y < 9))
+
+
+class OwnELBO(Trace_ELBO):
+    def loss_and_grads(self, *args):
+        return super().loss_and_grads(*args)
+
+
+def fit_by_rows(kind, loader, cells, steps=7, kinds=None, how="ordinary", **options):
+    pyro.clear_param_store()
+    elbo = AmpTraceELBO(compile=how == "compiled" and "strict")
+    if how == "marks":  # Rows are not picked, so the gradient is dense and the plate marks them.
+        elbo = OwnELBO()
+    adam = Adam({"lr": 0.1}, {"clip_global_norm": 20.0}, row_wise=True)
+    svi = kind(cell_levels, no_guide, adam, elbo)
+    return svi.fit(steps, (cells, kinds), loader=loader, progress=False, **options), values()
+
+
+@scenario
+def row_wise_replicas_follow_one_process(folder):
+    size, y = td.get_world_size(), Y[:12]
+    expected = fit_by_rows(SVI, Minibatches(y, batch_size=2 * size, shuffle=False), 12)
+    for how in ("ordinary", "compiled", "marks"):
+        loader = Minibatches(y, batch_size=2, shuffle=False)
+        close(fit_by_rows(DistributedSVI, loader, 12, how=how), expected)
+        # Row 1 has momentum, and then is in one rank's batch with a gradient of zero.
+        rows = torch.arange(size)
+        batches = [(rows, y[:size]), (rows, y[:size].where(rows != 1, 10))]
+        close(
+            fit_by_rows(DistributedSVI, list(map(shard, batches)), 12, 2, how=how),
+            fit_by_rows(SVI, batches, 12, 2),
+        )
+
+    def shuffled(steps, **options):
+        pyro.set_rng_seed(td.get_rank())
+        return fit_by_rows(DistributedSVI, Minibatches(y, batch_size=2), 12, steps, **options)
+
+    shuffled(4, checkpoint=(path := folder / "replicas.pt"))
+    torch.testing.assert_close(shuffled(7, checkpoint=path), shuffled(7), rtol=0, atol=0)
+
+
+@scenario
+def row_wise_shards_follow_one_process_and_resume(folder):
+    ranks, own = partial(DistributedSVI, shard_plate="cells"), shard(torch.arange(12))
+    loader = Minibatches(Y[own], batch_size=2, shuffle=False)
+    batches = [torch.cat(gathered(own[rows])) for rows, _ in loader]
+    batches = [(rows, Y[rows]) for rows in batches]
+    for how, kinds in [("compiled", None), ("marks", None), ("ordinary", torch.tensor([1]))]:
+        losses, whole = fit_by_rows(SVI, batches, 12, kinds=kinds)
+        run = partial(fit_by_rows, ranks, loader, len(own), kinds=kinds, how=how)
+        expected = run()
+        close(expected, (losses, {**whole, "level": shard(whole["level"], 1)}))
+        run(4, checkpoint=(path := folder / f"{how}.pt"))
+        alone = shutil.copy(path, folder / f"alone{td.get_rank()}.pt")
+        with warnings.catch_warnings(action="ignore"):  # Of other data.
+            close(fit_by_rows(SVI, batches, 12, kinds=kinds, checkpoint=alone)[1], whole)
+        torch.testing.assert_close(run(checkpoint=path), expected, rtol=0, atol=0)
+    # Only the last shard is larger than a batch.
+    y, path = shard(Y), folder / "uneven.pt"
+    loader = Minibatches(y, batch_size=13 // td.get_world_size(), shuffle=False)
+    fit_by_rows(ranks, loader, len(y), 3, checkpoint=path)
+    resumed = fit_by_rows(ranks, loader, len(y), checkpoint=path)
+    torch.testing.assert_close(resumed, fit_by_rows(ranks, loader, len(y)), rtol=0, atol=0)
 
 
 @scenario
