@@ -254,6 +254,19 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
+_TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
+
+
+def likeness_test(tensors: list[Tensor]) -> Callable[..., bool]:
+    """True only for tensors of the same types, layouts, devices and `requires_grad`.
+
+    It is one call of C for all. It may also say False, as it does for a tensor given twice.
+    """
+    is_plain = (type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided for t in tensors)
+    if _TensorGuards is None or not all(is_plain):
+        return lambda *tensors: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
 
 _is_forward_grad_enabled = _private("_C._is_fwd_grad_enabled", torch.is_grad_enabled)
 

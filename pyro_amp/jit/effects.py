@@ -19,7 +19,10 @@ class Effect(Protocol):
         """Is recorded once, on stand-ins for the result's tensors and its own."""
 
     def rates(self, count: int) -> Tensor:
-        """The numbers that change from call to call: those of the next `count`, in one row."""
+        """The numbers that change from call to call: those of the next `count`, in one row.
+
+        The next call may overwrite them.
+        """
 
     def advance(self, count: int) -> None:
         """It has been applied so many more times."""

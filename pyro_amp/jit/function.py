@@ -154,8 +154,11 @@ class Jit:
 
     def _count(self, calls: int, earned: float) -> None:
         tiers = self.tiers
-        tiers.calls, tiers.calls_ahead = tiers.calls + calls, max(tiers.calls_ahead - calls, 0)
-        self._allowance = min(self._allowance + calls * earned, CAPTURES_AT_ONCE)
+        tiers.calls += calls
+        if tiers.calls_ahead:
+            tiers.calls_ahead = max(tiers.calls_ahead - calls, 0)
+        if self._allowance < CAPTURES_AT_ONCE:
+            self._allowance = min(self._allowance + calls * earned, CAPTURES_AT_ONCE)
 
     def _run(
         self, program: Program, args: tuple, inputs: list[Tensor], then: Then | None, check: bool

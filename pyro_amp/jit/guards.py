@@ -104,9 +104,13 @@ class Guard:
         self.calculate = _write_arithmetic(recording.arithmetic, terms)
 
     def __call__(self, args: tuple) -> list[Tensor] | None:
-        if (found := self.fetch(args)) is None or (numbers := self.calculate(found[1])) is None:
+        if (found := self.fetch(args)) is None:
             return None
-        inputs = found[0]
+        inputs, changing = found
+        if not changing and not self.number_positions:
+            return inputs
+        if (numbers := self.calculate(changing)) is None:
+            return None
         for position, number, dtype in zip(self.number_positions, numbers, self.number_dtypes):
             inputs[position] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
         return inputs
@@ -119,9 +123,11 @@ class _StateWriter(_Source):
         self._inputs = {id(s) if isinstance(s, Tensor) else s for s in recording.sources}
         self._tables: dict[int, str] = {}
         self._names: dict[Hashable, str] = {}  # By path or address, or for a tensor, its id.
+        self._kinds: dict[str, tuple[Tensor, str]] = {}  # Conditions on tensors, not yet written.
 
     def write(self, args: tuple, host: Host) -> Callable[[tuple], tuple[list, list] | None]:
         self._arguments(args)
+        self._require_kinds()  # Variants mostly differ in these, so they come early.
         for settings in (host.settings, torch.get_default_dtype, torch.get_num_threads):
             self.equal(self.call(settings), settings())
         tables = self.fetch(self.call(host.tables))
@@ -137,6 +143,7 @@ class _StateWriter(_Source):
                     self._tensor(self.constant(source), source, id(source))
                 source = id(source)
             tensors.append("None" if isinstance(source, Term) else self._names[source])
+        self._require_kinds()
         numbers = [self._names[source] for source in self._recording.arithmetic.sources]
         return self.finish("args", f"[{', '.join(tensors)}], [{', '.join(numbers)}]")
 
@@ -235,6 +242,15 @@ class _StateWriter(_Source):
         traits = ["shape", "dtype", "is_cpu" if value.is_cpu else "device"]
         if is_input or (value.is_leaf and not is_written):
             traits.append("requires_grad")
-        self.equal(self.call(getter := attrgetter(*traits), name), getter(value))
+        getter = attrgetter(*traits)
+        condition = f"{self.call(getter, name)} == {self.constant(getter(value))}"
         if is_input and value.dim():
-            self.equal(f"{name}.stride()", value.stride())
+            condition += f" and {name}.stride() == {self.constant(value.stride())}"
+        self._kinds[name] = value, condition
+
+    def _require_kinds(self) -> None:
+        if self._kinds:
+            tensors, conditions = zip(*self._kinds.values())
+            are_alike = self.call(upstream.likeness_test(list(tensors)), *self._kinds)
+            self.require(f"{are_alike} or {' and '.join(conditions)}")
+            self._kinds = {}

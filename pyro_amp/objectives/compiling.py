@@ -1,5 +1,6 @@
 """What the compiler must be told of Pyro."""
 
+import operator
 import sys
 import weakref
 from contextlib import AbstractContextManager, nullcontext
@@ -26,11 +27,13 @@ from pyro_amp.jit import Host, Refusal, is_recording
 from pyro_amp.objectives.passes import LossCall
 from pyro_amp.precision.keep import regions
 
-_VALIDATING = pyro.distributions, pyro.infer, pyro.poutine.util
+_VALIDATIONS = [
+    part.is_validation_enabled for part in (pyro.distributions, pyro.infer, pyro.poutine.util)
+]
 
 
 def _settings() -> tuple:
-    return *(part.is_validation_enabled() for part in _VALIDATING), regions.depth > 0
+    return *map(operator.call, _VALIDATIONS), regions.depth > 0
 
 
 def _is_machinery(value: Any) -> bool:

@@ -40,12 +40,17 @@ class Update(NamedTuple):
 def _then(update: Update, picks_rows: bool) -> Then:
     def effect(template: Pass) -> Effect | None:
         params = template.params.values()
-        if template.has_hooks or template.parts or any(param.grad is not None for param in params):
+        if template.has_hooks or template.parts:
             return None
+        for param in params:
+            if param.grad is not None:
+                return None
         if picks_rows and template.subsampled:  # The optimizer must find these rows itself.
             return None
         return update.effect(params, template.leaves, template.dims)
 
+    if not update.schedules:
+        return Then(effect, update.most_steps)
     paths = {f"args[2].kwargs[{name!r}]": values for name, values in update.schedules.items()}
     return Then(effect, update.most_steps, paths)
 

@@ -67,7 +67,7 @@ class GraphUpdate:
         self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
         self._counts = StepCounts()
         self._taken = 0
-        self._table, self._table_start, self._table_end = torch.empty(0), 0, 0  # Of rates.
+        self._table, self._table_start, self._table_end = np.empty(0), 0, 0  # Of rates.
         self._clipped_adams = [i for i, options in enumerate(self._options) if "lrd" in options]
         self._contents = self._present_contents()
         # Parameters with equal options and age share their rates.
@@ -123,10 +123,15 @@ class GraphUpdate:
                 for i in self._distinct
                 for column in self._rules[i].rates(self._options[i], self._steps[i] + ahead)
             ]
-            self._table = torch.from_numpy(np.stack(columns, 1, dtype=np.float64))
+            self._table = np.stack(columns, 1, dtype=np.float64)
             self._table_start, self._table_end = self._taken, self._taken + len(ahead)
+            self._row = np.empty(len(columns))
+            self._row_as_tensor = torch.from_numpy(self._row)
         row = self._taken - self._table_start
-        return self._table[row] if count == 1 else self._table[row : row + count].view(-1)
+        if count > 1:
+            return torch.from_numpy(self._table[row : row + count].ravel())
+        self._row[:] = self._table[row]  # Cheaper than a new tensor for each step.
+        return self._row_as_tensor
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], rates: Tensor) -> None:
         count, own_rates, rest = len(self._params), {}, iter(rates.unbind())

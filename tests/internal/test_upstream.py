@@ -134,6 +134,20 @@ def test_hooks_are_seen():
     assert all(seen())
 
 
+def test_likeness_is_strict():
+    matrix, other = torch.ones(2, 3), torch.nn.Parameter(torch.ones(()))
+    are_alike = upstream.likeness_test([matrix, other])
+    assert are_alike(torch.zeros(2, 3), other)
+    unlike = [
+        *(matrix.double(), matrix[:1], matrix[None], torch.ones(3, 2).T, matrix.to("meta")),
+        *(matrix.to_sparse(), matrix.clone().requires_grad_(), None, 1.0),
+        torch.nn.Parameter(matrix, requires_grad=False),
+    ]
+    assert not any(are_alike(tensor, other) for tensor in unlike)
+    other.data = torch.ones(2)
+    assert not are_alike(matrix, other)
+
+
 def test_a_marked_optimizer_satisfies_its_scheduler():
     scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 1.0), 1, 0.5)
     upstream.mark_stepped(scheduler.optimizer)

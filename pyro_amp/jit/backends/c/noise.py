@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 
 _MOST_RUNS, _MOST_BYTES = 64, 2**18
-_FEWEST_JOINED = 6
+_FEWEST_JOINED = 2
 
 
 @cache
@@ -67,7 +68,8 @@ class Noise:
         """One draw for all, whose numbers are then dealt out."""
         starts = [self._program.places[view.memory][1] // 4 for view in self._small]
         columns = [start + i for start, view in zip(starts, self._small) for i in range(view.size)]
-        index = torch.tensor(columns, device="cpu")
-        rows = self.buffer.view(torch.float32).view(self.most_runs, -1)[:runs]
-        stream = rows.new_empty(runs, len(columns), 2)[..., 0]
-        return lambda: rows.index_copy_(1, index, stream.normal_())
+        places = np.add.outer(np.arange(runs) * self._program.noise_bytes // 4, columns).ravel()
+        floats = self.buffer.view(torch.float32)
+        stream = floats.new_empty(len(places), 2)[:, 0]
+        deal = partial(floats.numpy().__setitem__, places, stream.numpy())
+        return lambda: (stream.normal_(), deal())
