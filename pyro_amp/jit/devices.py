@@ -11,8 +11,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import accelerator
 from pyro_amp._internal.nested import find
-from pyro_amp.jit.graph import Flags
-from pyro_amp.jit.hazards import Disarmer
+from pyro_amp.jit.hazards import Disarmer, require
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
@@ -28,11 +27,7 @@ class _RaisingOnTheHost(upstream.DispatchMode):
             if not all(tensor.is_cpu for tensor in find(Tensor, args)):
                 disarm(func, args)
             for flag, holds in disarm.conditions:
-                if holds.all():
-                    continue
-                if flag is Flags.BAD_INDEX:
-                    raise IndexError(f"{func} was given an index out of range.")
-                raise RuntimeError(f"{func} was given NaN, or a probability or rate out of range.")
+                require(func, flag, holds)
             return func(*args, **(kwargs or {}))
 
 

@@ -1,15 +1,15 @@
 """Inputs on which a kernel asserts, which on a GPU ends the process's use of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 
-from pyro_amp._internal._upstream import INDEXING_BY_LIST
+from pyro_amp._internal._upstream import INDEXING_BY_LIST, schema
 from pyro_amp.jit.graph import Flags
 
-_BY_DIM = {"gather", "index_add", "index_copy", "index_fill", "index_select"}
+_BY_DIM = {"gather", "index_add", "index_copy", "index_fill", "index_reduce", "index_select"}
 _BY_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
 # The positions of the arguments that must lie between zero and a limit.
 _RANGES = {"bernoulli": ([1], 1), "poisson": ([0], math.inf), "binary_cross_entropy": ([0, 1], 1)}
@@ -30,17 +30,17 @@ class Disarmer:
         if func.namespace != "aten":
             return given
         name, args = func.overloadpacket.__name__.removesuffix("_"), list(given)
-        if name in INDEXING_BY_LIST and all(i is None or i.dtype.is_signed for i in args[1]):
-            args[1] = [self._index(i, -n, n) for i, n in zip(args[1], args[0].shape)]
+        if name in INDEXING_BY_LIST:
+            args[1] = list(self._indices(args[1], args[0].shape))
         elif name in _BY_DIM and args[0].shape:
             size = args[0].shape[args[1]]
             args[2] = self._index(args[2], -size if name == "index_fill" else 0, size)
         elif name in ("take", "put"):
             args[1] = self._index(args[1], -(size := math.prod(args[0].shape)), size)
-        elif name == "embedding":
-            args[1] = self._index(args[1], 0, args[0].shape[0])
-        elif name == "embedding_dense_backward":
-            args[1] = self._index(args[1], 0, args[2])
+        elif name.startswith(("embedding", "_embedding")):
+            named = dict(zip((argument.name for argument in schema(func).arguments), args))
+            size = named.get("num_weights") or named.get("weight", args[0]).shape[0]
+            args[list(named).index("indices")] = self._index(named["indices"], 0, size)
         elif name.startswith("nll_loss") and name.endswith("ward"):
             at = 1 + name.endswith("backward")
             target, classes = self._operand(args[at]), args[at - 1].shape[:2][-1]
@@ -58,6 +58,17 @@ class Disarmer:
                     args[at] = self._where((x >= 0) & (x <= top), x, 0)
         return tuple(args)
 
+    def forget(self, written: Container[int]) -> None:
+        """A write through a view changes an index, which is still the same value of the graph."""
+        self._clamped = {k: v for k, v in self._clamped.items() if k[0].memory not in written}
+
+    def _indices(self, indices: list, shape: tuple) -> Iterator[Any]:
+        dim = 0
+        for index in indices:
+            is_mask = index is not None and not index.dtype.is_signed
+            yield index if is_mask else self._index(index, -shape[dim], shape[dim])
+            dim += len(index.shape) if is_mask else 1
+
     def _where(self, is_fine: Any, x: Any, instead: int, flag: Flags = Flags.TORCH_ERROR) -> Any:
         self.conditions.append((flag, is_fine))
         return x.where(is_fine, instead)
@@ -69,3 +80,12 @@ class Disarmer:
             self._clamped[key] = clamped = self._operand(index).clamp(low, size - 1)
             self.conditions.append((Flags.BAD_INDEX, clamped == self._operand(index)))
         return self._clamped[key]
+
+
+def require(func: Any, flag: Flags, holds: Any) -> None:
+    """Raise as the CPU would, unless one of a `Disarmer`'s conditions holds."""
+    if holds.all():
+        return
+    if flag is Flags.BAD_INDEX:
+        raise IndexError(f"{func} was given an index out of range.")
+    raise RuntimeError(f"{func} was given NaN, or a probability or rate out of range.")

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyro_amp._internal._upstream import UNSAFE_VIEW, set_vmap_warnings
 from pyro_amp._internal.nested import find, map_leaves
-from pyro_amp.jit.graph import Graph, Operation, Value
+from pyro_amp.jit.graph import Flags, Graph, Operation, Value
+from pyro_amp.jit.hazards import Disarmer, require
 
 aten = torch.ops.aten
 # A block's tensors together hold at most about this many elements, unless one draw needs more.
@@ -98,22 +99,29 @@ class Batched:
         return results if _hold(checks, results) else None
 
     def _vmapped(self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int) -> dict:
-        def one_draw(token: Tensor, rows: dict[int, Tensor]) -> list[Tensor]:
+        hazards: list[tuple[Any, Flags, Tensor]] = []  # An accelerator would assert on these.
+
+        def one_draw(token: Tensor, rows: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             tensors = {value: rows.get(i, inputs[i]) for i, value in enumerate(self._graph.inputs)}
             for op in self._operations:
-                self._apply(op, tensors, token)
-            return [tensors[value] for value in self._results]
+                self._apply(op, tensors, token, disarm := Disarmer())
+                hazards.extend((op.func, flag, holds.all()) for flag, holds in disarm.conditions)
+            return [tensors[value] for value in self._results], [holds for *_, holds in hazards]
 
         set_vmap_warnings(False)  # Where it has no rule it loops, and asks for a bug report.
         try:
             with torch.no_grad():
                 tokens = torch.empty(count)
-                results = torch.vmap(one_draw, randomness="different")(tokens, dict(feeds))
+                results, held = torch.vmap(one_draw, randomness="different")(tokens, dict(feeds))
         finally:
             set_vmap_warnings(True)
+        for (func, flag, _), holds in zip(hazards, held):
+            require(func, flag, holds)
         return dict(zip(self._results, results))
 
-    def _apply(self, op: Operation, tensors: dict[Value, Tensor], token: Tensor) -> None:
+    def _apply(
+        self, op: Operation, tensors: dict[Value, Tensor], token: Tensor, disarm: Disarmer
+    ) -> None:
         def for_each_draw(tensor: Tensor) -> Tensor:
             return token.new_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
@@ -127,7 +135,9 @@ class Batched:
         if str(func) in _VIEWS and op.args[0].memory not in self._written:
             func = aten.reshape.default  # A batch may be laid out unlike the recorded draw.
         kwargs = {key: map_leaves(Value, operand, item) for key, item in op.kwargs.items()}
-        results: Any = func(*map_leaves(Value, operand, op.args), **kwargs)
+        args = map_leaves(Value, operand, op.args)
+        is_on_host = all(value.device.type == "cpu" for value in op.operands)
+        results: Any = func(*(args if is_on_host else disarm(func, args)), **kwargs)
         for value, tensor in zip(op.results, find(Tensor, [results])):
             if value.index in self._written and value.index in self._varying:
                 is_blank = func in (aten.empty.memory_format, aten.empty_strided.default)

@@ -28,7 +28,8 @@ _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 _TAKE_SCALARS = {"fill_", "masked_fill_", "index_fill_", "where", *_INDEXING}
 _ASSERTING = {"bernoulli", "bernoulli_", "multinomial", "poisson", "binary_cross_entropy"}
 _ASSERTING |= {"gather", "index_select", "index_add", "index_add_", "scatter", "scatter_add"}
-_ASSERTING |= {"take", "nll_loss_forward", "_assert_async", *_INDEXING}
+_ASSERTING |= {"take", "nll_loss_forward", "_assert_async", "index_reduce", *_INDEXING}
+_ASSERTING |= {"_embedding_bag", "_embedding_bag_forward_only", "embedding_renorm_"}
 _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_linalg_check_errors"}
 
 
@@ -158,6 +159,10 @@ def _stays(tensor, options):
     return (options.get("device") or tensor.device).type == NAME
 
 
+def _are_dense(*tensors):
+    return all(tensor.layout is torch.strided for tensor in tensors)
+
+
 def capture(function, device):
     """Like a CUDA graph: the kernels are noted with their addresses, and Python runs no more."""
     limits.tape = tape = []
@@ -204,4 +209,7 @@ def install():
             library.impl(short, partial(_kernel, func, name), "PrivateUse1")
     for layer in (aten.lstm.input, aten.gru.input):  # torch expects fused cells of a device.
         library.impl(layer, decomposition_table[layer], "AutogradPrivateUse1")
+    # So that `.data` may move a tensor between the CPU and here, as it may for CUDA.
+    library.impl("_has_compatible_shallow_copy_type", _are_dense, "AutogradPrivateUse1")
+    library.impl("_has_compatible_shallow_copy_type", _are_dense, "PrivateUse1")
     return torch.device(NAME, 0)

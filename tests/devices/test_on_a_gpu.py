@@ -16,7 +16,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pyro_amp import SVI, AmpLoss, AmpTraceELBO, PyroAmpWarning, optim
+from pyro_amp import SVI, AmpLoss, AmpTraceELBO, Predictive, PyroAmpWarning, optim
 from pyro_amp._internal import accelerator
 from pyro_amp.jit import Jit, function, tiers
 from pyro_amp.jit.backends import cuda_graphs
@@ -119,7 +119,7 @@ def test_the_zoo_follows_pyro(name):
         stock, ours = case.elbos(dtype=torch.float32, compile=compile or False)
         parts = (pyro.infer.SVI, pyro.optim, stock) if compile is None else (SVI, optim, ours)
         svi = parts[0](case.model, case.guide, parts[1].SGD({"lr": 1e-5}), parts[2])
-        with torch.backends.cudnn.flags(allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             runs.append(([svi.step(*case.args) for _ in range(2)], values()))
     for losses, params in runs[1:]:
         assert losses == pytest.approx(runs[0][0], rel=1e-4)
@@ -249,6 +249,21 @@ def test_a_resumed_fit_is_exact(compile, tier, tmp_path):
     assert_identical(run(7, "broken"), run(7, "whole"))
 
 
+@pytest.mark.parametrize("is_leaving", [False, True])
+def test_a_file_from_the_other_device_is_resumed(is_leaving, gpu, tmp_path):
+    def model(y):
+        pyro.factor("f", -(pyro.param("p", torch.zeros_like(y)) - y).square().sum())
+
+    with torch.device("cpu"):
+        stock, args = small(pyro.optim.Adam({}), Trace_ELBO(), pyro.infer.SVI, (model, no_guide))
+        expected = [stock.step(*args) for _ in range(9)]
+    for steps, place in zip((3, 9), (gpu, "cpu") if is_leaving else ("cpu", gpu)):
+        with torch.device(place):
+            svi, args = small(optim.Adam({}), pair=(model, no_guide))
+            losses = svi.fit(steps, args, checkpoint=tmp_path / "run", progress=False)
+    assert losses == pytest.approx(expected) and pyro.param("p").is_cpu == is_leaving
+
+
 def test_batches_buffers_and_dropout_follow_pyro(tier):
     def run(runner, library, elbo):
         restart()
@@ -347,6 +362,24 @@ def test_what_a_custom_backward_reads_is_guarded():
     assert jit(x.detach()).item() == 3
 
 
+def test_an_index_that_is_changed_through_a_view_is_read_again():
+    def work(x, first):
+        rows = torch.zeros(2, dtype=torch.long)
+        before = x[rows]
+        rows[0] = first
+        return before + 10 * x[rows]
+
+    jit, x = Jit(work, strict=True), torch.arange(1.0, 4.0)
+    assert [jit(x, torch.tensor(first)).tolist() for first in (0, 2)] == [[11, 11], [31, 11]]
+
+
+def gradient_of_a_bag(x):
+    table, weights = torch.ones(2, 3, requires_grad=True), torch.ones(1, 2, requires_grad=True)
+    bag = F.embedding_bag(x.long()[None], table, mode="sum", per_sample_weights=weights)
+    bag.sum().backward()
+    return table.grad, weights.grad
+
+
 HAZARDS = {
     "bernoulli": (torch.bernoulli, math.nan),
     "bernoulli_": (lambda x: torch.empty(2).bernoulli_(x), 1.5),
@@ -357,6 +390,9 @@ HAZARDS = {
     "cross entropy": (lambda x: F.binary_cross_entropy(x, torch.ones(2)), 2.0),
     "gather": (lambda x: x.gather(0, x.long()), 2.0),
     "index": (lambda x: x[x.long()], -3.0),
+    "index and mask": (lambda x: torch.ones(1, 2, 3)[x[None] < 9, x.long()], 3.0),
+    "bag": (gradient_of_a_bag, 2.0),
+    "renormed rows": (lambda x: F.embedding(x.long(), torch.ones(2, 3), max_norm=1.0), 2.0),
     "take": (lambda x: x.take(x.long()), 2.0),
     "nll_loss": (lambda x: F.nll_loss(x.expand(2, 2), x.long()), 2.0),
 }
@@ -373,6 +409,21 @@ def test_a_bad_input_raises_and_never_reaches_the_kernel(work, bad, tier):
         found.append(call(good))
     assert_identical(*found)
     assert jit.status.backend == tier
+
+
+def test_batched_draws_never_reach_a_kernel_with_a_bad_input():
+    def capped():
+        k = pyro.sample("k", dist.Poisson(0.5)).long()
+        pyro.deterministic("v", torch.arange(3.0)[k] if k < 3 else torch.tensor(2.0))
+
+    def invalid():
+        pyro.sample("on", dist.Bernoulli(pyro.sample("p", dist.Normal(0.5, 0.2))))
+
+    with pytest.warns(PyroAmpWarning, match="differs from draw to draw"):
+        draws = Predictive(capped, num_samples=256, return_sites=["k", "v"])()
+    assert draws["v"].tolist() == draws["k"].clamp(max=2).tolist()
+    with pytest.raises((RuntimeError, ValueError), match="out of range|constraint"):
+        Predictive(invalid, num_samples=1000)()
 
 
 @pytest.mark.filterwarnings("ignore:Skipped an update")

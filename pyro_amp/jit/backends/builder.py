@@ -34,6 +34,7 @@ class Builder:
     def prepared(self, op: Operation) -> Operation:
         """With harmless arguments, and no wait for what it takes from the host."""
         args, kwargs = list(self._disarm(op.func, op.args)), op.kwargs
+        self._disarm.forget(op.writes)
         is_mixed = any(value.device != self.device for value in op.operands)
         self._is_on_host += [is_mixed] * (len(self._disarm.conditions) - len(self._is_on_host))
         if (
