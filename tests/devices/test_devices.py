@@ -1,13 +1,17 @@
 """The stand-in device, and what can be known of GPUs without one."""
 
+import contextlib
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks import gpu_check
 from pyro_amp import AmpTraceELBO
 from pyro_amp._internal import accelerator, random_state
+from pyro_amp.jit.backends import cuda_graphs
 from pyro_amp.jit.backends.builder import Builder
 from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
@@ -31,6 +35,42 @@ aten = torch.ops.aten
 def test_on_the_stand_in(selection):
     report = run_python("-m", "pytest", "-q", "--tb=short", "--stand-in", *selection.split())
     assert " passed" in report and "skipped" not in report
+
+
+def test_the_check_leaves_out_files_whose_packages_are_missing(monkeypatch):
+    monkeypatch.setattr(gpu_check.importlib.util, "find_spec", lambda name: name != "scipy" or None)
+    given = gpu_check.parts("cuda")[1].arguments
+    assert "tests/objectives/test_elbo.py" in given
+    assert "tests/train/test_minibatches.py" not in given
+
+
+@pytest.mark.slow
+def test_the_check_says_that_there_is_no_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not gpu_check._can_start("cuda", 120, (told := []).append)
+    assert "no usable GPU" in told[-1]
+
+
+def test_a_failed_capture_leaves_the_callers_stream_current(monkeypatch):
+    cuda = mock.MagicMock(current="the caller's")
+
+    @contextlib.contextmanager
+    def stream(side):
+        with mock.patch.object(cuda, "current", side):
+            yield
+
+    @contextlib.contextmanager
+    def graph(graph, pool, side, mode):  # torch's ends the capture before it leaves the stream.
+        cuda.current = side
+        yield
+        raise RuntimeError("capture invalidated")
+
+    cuda.stream, cuda.graph = stream, graph
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="invalidated"):
+        patch.setattr(torch, "cuda", cuda)
+        patch.setattr(cuda_graphs, "_side_stream", cuda.Stream)
+        cuda_graphs._capture_on_cuda(list, torch.device("cuda", 0))
+    assert cuda.current == "the caller's"
 
 
 def test_a_cpu_model_leaves_a_visible_gpu_alone(monkeypatch):

@@ -38,7 +38,8 @@ def _capture_on_cuda(function: Callable, device: torch.device) -> tuple[Callable
             torch.cuda.set_sync_debug_mode(mode)
             torch.cuda.current_stream().wait_stream(side)
         # Other threads, such as a loader's, may go on using the device.
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), None, side, "thread_local"):
+        capture = torch.cuda.graph(graph := torch.cuda.CUDAGraph(), None, side, "thread_local")
+        with torch.cuda.stream(side), capture:  # One that fails leaves its stream current.
             outputs = function()
     return graph.replay, outputs
 
