@@ -154,5 +154,6 @@ class Whole:
         shape[dim] = self._rows[0].full_size
         whole = parts[0].new_full(shape, math.nan)
         for part, rows in zip(parts, self._rows):
-            whole.movedim(dim, 0)[rows.indices] = part.movedim(dim, 0)
+            assert rows.indices is not None
+            whole.movedim(dim, 0)[rows.indices.to(whole.device)] = part.movedim(dim, 0)
         return whole

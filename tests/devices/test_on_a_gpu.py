@@ -16,7 +16,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pyro_amp import SVI, AmpLoss, AmpTraceELBO, Predictive, PyroAmpWarning, optim
+from pyro_amp import SVI, AmpLoss, AmpTraceELBO, Predictive, PyroAmpWarning, optim, summarize
 from pyro_amp._internal import accelerator
 from pyro_amp.jit import Jit, function, tiers
 from pyro_amp.jit.backends import cuda_graphs
@@ -200,6 +200,26 @@ def test_flagged_steps_in_a_block_leave_what_single_steps_do(tier):
     for compile, rtol in ("strict", 0), (False, 1e-4):
         expected = run(lambda svi, args: [svi.step(*args) for _ in range(40)], compile)
         torch.testing.assert_close(found, expected, rtol=rtol, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+@pytest.mark.parametrize("kind", ["matrix", "index"])
+def test_an_error_in_a_block_comes_at_pyros_step(kind, no_checks, request):
+    def model(y):
+        p = pyro.param("p", torch.zeros(()))  # Adam raises it by 0.1 in each step.
+        if kind == "index":
+            p = p + 0 * y[(p.detach() + 1.25).long()[None]].sum()
+        else:
+            p = p + 0 * torch.linalg.cholesky(torch.eye(2) * (0.75 - p)).sum()
+        pyro.factor("f", p)
+
+    torch.set_default_dtype(torch.float64)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    svi, args = small(optim.Adam({"lr": 0.1}), pair=(model, no_guide))
+    with pytest.raises(IndexError) if kind == "index" else contextlib.nullcontext():
+        svi.fit(12, args, progress=False)
+    assert svi.steps_taken - svi.optim.skipped_steps == 8
+    assert pyro.param("p").item() == pytest.approx(0.8)
 
 
 @pytest.mark.parametrize("is_graphed", [False, True])
@@ -477,6 +497,16 @@ def test_longer_programs_follow_pyro(name):
         svi = SVI(case.model, case.guide, optim.SGD({"lr": 1e-4}), wrap(case.loss()))
         runs.append(svi.fit(4, case.args, progress=False))
     assert runs[1] == pytest.approx(runs[0], rel=1e-3)
+
+
+def test_a_site_on_the_cpu_is_summarised_by_rows_on_the_device():
+    def model(rows):
+        with pyro.plate("rows", 3, subsample=rows):
+            pyro.deterministic("row", rows.float().cpu(), event_dim=0)
+
+    loader = [torch.tensor([2, 0]), torch.tensor([1])]
+    summary = summarize(model, no_guide, loader=loader, num_samples=2)
+    assert summary["row"].mean.tolist() == [0, 1, 2]
 
 
 def test_fit_with_its_monitors():
