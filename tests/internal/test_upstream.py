@@ -37,6 +37,24 @@ def test_transforms_are_noticed():
     assert seen == [False, True, True]
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
+def test_code_that_is_run_again_is_noticed():
+    def body(x):
+        seen.append(upstream.is_rerun_later())
+        return x.exp()
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(body, x, use_reentrant=False).sum().backward()
+    torch.func.vmap(body)(x)
+    torch.jit.trace(body, x, check_trace=False)
+    body(x)
+    assert seen == [True, True, True, True, False]
+
+    # A reentrant checkpoint shows in another way: its first pass has no gradients.
+    checkpoint(lambda x: seen.append(torch.is_grad_enabled()) or x.exp(), x, use_reentrant=True)
+    assert seen[-1] is False
+
+
 def test_importing_changes_nothing():
     script = """
 import sys, warnings, pyro, pyro.contrib, pyro.infer.autoguide, torch, torch.utils.data
