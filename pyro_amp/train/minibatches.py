@@ -111,6 +111,10 @@ def _checked(data: Any) -> Any:
             f"{tuple(data.shape)}. Reshape them, or pass them in fit's `args`."
         )
     if isinstance(data, Tensor):
+        if is_sparse and data.dense_dim():
+            raise ValueError(
+                "Minibatches cannot take a partly sparse tensor. Call to_dense() first."
+            )
         is_ready = data.layout in (torch.strided, torch.sparse_csr)
         return data if is_ready else data.to_sparse_coo().to_sparse_csr()
     if data.dtype.kind not in "biufc":

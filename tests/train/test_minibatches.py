@@ -84,6 +84,7 @@ def test_a_read_only_memory_map_is_not_copied(dtype, tmp_path):
         ((Y, Y[1:]), 2, ValueError, r"\[22, 21\]"),
         ((Y[0],), 2, ValueError, "with rows"),
         ((Y.to_sparse(),), 2, ValueError, "two dimensions"),
+        ((torch.eye(2).to_sparse(1),), 2, ValueError, "to_dense"),
         (((Y, Y),), 2, TypeError, "not a tuple"),
         ((np.ma.masked_equal(COUNTS, 0),), 2, TypeError, "mask"),
         ((np.array(["a", "b"]),), 2, TypeError, "labels as integers"),
