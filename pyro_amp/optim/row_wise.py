@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
+from torch.distributions import transform_to
 from torch.optim import Optimizer
 
 from pyro_amp._internal import _upstream as upstream
@@ -86,15 +88,25 @@ def _in_use(grad: Tensor, dim: int) -> Tensor:
     return (grad != 0).movedim(dim, 0).reshape(grad.shape[dim], -1).any(1)
 
 
+def _added_dims(param: Tensor) -> int:
+    """Plates count dimensions from the right of the constrained value, which may have more."""
+    constraint = upstream.stored_constraints().get(pyro.get_param_store().param_name(param) or "")
+    if constraint is None:
+        return 0
+    transform = transform_to(constraint)
+    return transform.codomain.event_dim - transform.domain.event_dim
+
+
 def row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
     """A plate marks the rows that it picked last. Any others in use have a gradient."""
     grad: Any = param.grad
     marks = upstream.subsample_marks(param)
     if not grad.is_sparse:
-        dim: Any = next(iter(marks), dim_of(state))
+        marked = next(iter(marks), None)
+        dim: Any = dim_of(state) if marked is None else marked + _added_dims(param)
         in_use = _in_use(grad, dim)
-        if marks:
-            in_use[marks[dim].to(grad.device)] = True
+        if marked is not None:
+            in_use[marks[marked].to(grad.device)] = True
         rows = Rows(dim % grad.dim(), in_use.nonzero()[:, 0])
         grad = rows.sparse(grad.index_select(*rows), grad.shape)
     marks.clear()  # A batch of all rows leaves none of its own.
@@ -105,7 +117,7 @@ def _complete(state: dict[str, Any], names: list[str], param: Tensor, dims: int)
     """Rows that have been updated as a whole are all as old as the parameter."""
     if AGES not in state:
         age = float(state.get("step", state.get("momentum_buffer") is not None))
-        state[AGES] = param.new_full(param.shape[:dims], age)
+        state[AGES] = param.real.new_full(param.shape[:dims], age)
     elif (missing := dims - state[AGES].dim()) > 0:
         state[AGES] = state[AGES][(..., *[None] * missing)].expand(param.shape[:dims]).contiguous()
     for name in names:
@@ -121,11 +133,14 @@ def _step(optimizer: Optimizer) -> None:
     grad = row_gradient(param, state)
     _complete(state, names, param, grad.sparse_dim())
     numbers = [np.asarray(rate).item() for rate in rule.rates(options, np.full(1, math.inf))]
-    rates = param.new_tensor(numbers).unbind()
+    rates = param.real.new_tensor(numbers).unbind()
     key: list = list(grad.indices())
     visit = Visit(key, state[AGES], aten.index(state[AGES], key))
     values = -grad.values() if options.get("maximize") else grad.values()
-    update(rule, options, visit, param, values, [state[name] for name in names], rates)
+    tensors = [param, values, *(state[name] for name in names)]
+    if param.is_complex():  # As in torch, the two parts have moments of their own.
+        tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+    update(rule, options, visit, tensors[0], tensors[1], tensors[2:], rates)
     if "lrd" in options:
         options["lr"] *= options["lrd"]
         state["step"] = state.get("step", 0) + 1

@@ -128,6 +128,20 @@ def test_a_skipped_step_ages_no_row(c_backend):
     torch.testing.assert_close(found, row_by_row(*KINDS[0], steps))
 
 
+@pytest.mark.parametrize("kind", [KINDS[1], KINDS[6]])
+def test_complex_rows_follow_torch(kind):
+    def model(rows):
+        table = pyro.param("table", torch.zeros(2, dtype=torch.cfloat))
+        pyro.factor("f", -(table[rows].conj() - (3 + 1j)).abs().square().sum())
+
+    found = []
+    for optimizer in (pyro.optim.PyroOptim(*kind), optim.AmpOptim(*kind, row_wise=True)):
+        pyro.clear_param_store()
+        SVI(model, no_guide, optimizer, AmpTraceELBO()).fit(5, (torch.arange(2),), progress=False)
+        found.append(store()["table"].detach())
+    torch.testing.assert_close(*found)
+
+
 def test_step_hooks_run():
     adam, calls = optim.Adam({}, row_wise=True), []
     train(adam, batches(1))
@@ -151,6 +165,19 @@ class TestUnderPyrosSVI:
         ages = adam.get_state()["loc"]["state"][0]["row_steps"]
         assert ages.tolist() == [2] * 5 + [1] * 35
         torch.testing.assert_close(store()["loc"][5:].detach(), torch.full((35,), 0.9))
+
+    def test_a_constraint_may_add_a_dimension(self):
+        def model(rows):
+            start = torch.eye(2).expand(4, 4, 2, 2)
+            with pyro.plate("rows", 4, subsample=rows):
+                tril = pyro.param("tril", start, dist.constraints.corr_cholesky, event_dim=2)
+            pyro.factor("f", tril[..., 1, 0].sum())
+
+        adam = optim.Adam({}, row_wise=True)
+        svi = pyro.infer.SVI(model, no_guide, adam, pyro.infer.Trace_ELBO())
+        for rows in ([0, 1], [1, 2]):
+            svi.step(torch.tensor(rows))
+        assert adam.get_state()["tril"]["state"][0]["row_steps"].tolist() == [[1, 2, 1, 0]] * 4
 
     def test_indexing_cannot_be_seen_and_says_so(self):
         def model(rows):
