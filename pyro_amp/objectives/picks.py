@@ -4,6 +4,7 @@ The rows become a leaf of their own, and the constraint is applied to them again
 the whole parameter is then unused, so backward never visits it and a graph leaves it out.
 """
 
+import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -26,8 +27,11 @@ from pyro_amp._internal.rows import Rows
 
 _ELEMENTWISE = frozenset(
     {"abs", "add", "clamp", "div", "exp", "log", "mul", "neg", "pow", "sigmoid", "softplus"}
-    | {"sqrt", "square", "sub", "tanh"}
+    | {"sqrt", "square", "sub", "tanh", "expm1", "log1p", "reciprocal", "rsqrt", "clamp_min"}
+    | {"__rdiv__", "__rpow__", "__rsub__"}
 )
+_UNTRACKED = Tensor.detach, inspect.getattr_static(Tensor, "data").__get__
+_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 _INDEX_TYPES = torch.int64, torch.int32
 
@@ -94,8 +98,8 @@ class RowPicks(Messenger):
         constraint = msg["kwargs"]["constraint"] if is_local else stored
         if value is not leaf and hasattr(value, "unconstrained") and constraint is not None:
             transform = transform_to(constraint)
-            coupled = max(_coupled_dims(constraint), transform.domain.event_dim)
-            self._mode.follow(value, _Recipe(leaf, leaf.dim() - coupled, (transform,)))
+            dims = value.dim() - _coupled_dims(constraint), leaf.dim() - transform.domain.event_dim
+            self._mode.follow(value, _Recipe(leaf, min(dims), (transform,)))
 
     def gather(self, found: Iterable[tuple[Tensor, Tensor]]) -> list[Gradient]:
         """From leaves and their gradients, with the picks of each parameter joined."""
@@ -131,6 +135,7 @@ class _Picking(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._recipes: dict[int, tuple[weakref.ref, _Recipe]] = {}
+        self._hooked: set[Tensor] = set()  # Leaves whose gradient must pass through a hook.
         self.picked: dict[Tensor, tuple[Tensor, Rows]] = {}
 
     def follow(self, tensor: Tensor, recipe: _Recipe) -> None:
@@ -140,11 +145,13 @@ class _Picking(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.grad:
             self._refuse_sources(args[1])
-        source = args[func is F.embedding] if args else None
+        source: Any = args[func is F.embedding] if args else None
         known = self._recipes.get(id(source))
         if known is None or known[0]() is not source:
             return func(*args, **kwargs)
         recipe, name = known[1], getattr(func, "__name__", "")
+        if func in _HOOKS:
+            self._note_hook(recipe.leaf)
         if (pick := _PICKS.get(func)) is not None:
             result = pick(lambda *where: self._take(recipe, *where), *args, **kwargs)
             if result is not None:
@@ -154,15 +161,34 @@ class _Picking(TorchFunctionMode):
         if name in _ELEMENTWISE and is_alone and result.requires_grad:
             steps = *recipe.steps, lambda rows: func(rows, *args[1:], **kwargs)
             self.follow(result, recipe._replace(steps=steps))
-        elif recipe.steps and not isinstance(result, _DESCRIPTIONS):
-            del self._recipes[id(source)]  # It may have been hooked, or be written to.
+        elif not isinstance(result, _DESCRIPTIONS):
+            self._expect_write(func, source, recipe)
         return result
+
+    def _expect_write(self, func: Any, source: Tensor, recipe: _Recipe) -> None:
+        """Pick from no tensor that its recipe might no longer give."""
+        if recipe.steps:
+            self.follow(source, recipe._replace(dims=0))
+        elif func in _UNTRACKED or not torch.is_grad_enabled():  # Only so can a leaf be written.
+            for key, (tensor, other) in list(self._recipes.items()):
+                if other.leaf is source and other.steps:
+                    self._recipes[key] = tensor, other._replace(dims=0)
+
+    def _note_hook(self, leaf: Tensor) -> None:
+        if any(source is leaf for source, _ in self.picked.values()):
+            raise RuntimeError(
+                "With row_wise=True, a gradient hook on a parameter cannot see rows that were "
+                "already picked from it. Register the hook before indexing, or on the rows."
+            )
+        self._hooked.add(leaf)
 
     def _take(self, recipe: _Recipe, dim: int, index: Any) -> Tensor | None:
         leaf = recipe.leaf
         if not (isinstance(index, Tensor) and index.dtype in _INDEX_TYPES and index.numel()):
             return None
         if not (0 <= dim < recipe.dims and torch.is_grad_enabled()) or upstream.is_rerun_later():
+            return None
+        if leaf in self._hooked:
             return None
         rows = Rows(dim, index.reshape(-1).to(leaf.device, torch.int64, copy=True))
         picked = leaf.detach().index_select(dim, rows.numbers).requires_grad_()

@@ -59,12 +59,30 @@ def hooked(rows):
     return whole[rows]
 
 
+def projected(rows):
+    shifted = table() + 1
+    table().data.clamp_(max=0.5)
+    return shifted[rows]
+
+
+def hooked_earlier(rows):
+    whole = table().exp()
+    shifted = whole + 1
+    assert whole.isfinite().all()
+    whole.register_hook(lambda grad: grad * 3)
+    return shifted[rows]
+
+
 POSITIVE = {"constraint": constraints.positive}
 BY_ROWS = {
     "plate": lambda: lambda rows: in_plate(rows, event_dim=1, **POSITIVE),
     "plate, last": lambda: lambda rows: in_plate(rows, 3, SIZE, event_dim=0),
     "simplex": lambda: lambda rows: in_plate(rows, constraint=constraints.simplex, event_dim=1),
     "cholesky": lambda: lambda rows: table(SIZE, 2, 2, constraint=constraints.lower_cholesky)[rows],
+    "correlations": lambda: (
+        lambda rows: in_plate(rows, constraint=constraints.corr_cholesky, event_dim=2)
+    ),
+    "reflected": lambda: lambda rows: (1 - 2 / (2 ** table()).log1p().add(1))[rows],
     "index": lambda: lambda rows: table(**POSITIVE)[rows],
     "negative": lambda: lambda rows: table()[rows - SIZE, 1:],
     "ellipsis": lambda: lambda rows: table(2, SIZE, 3)[None, ..., rows.int(), 0],
@@ -83,7 +101,9 @@ WHOLE = {
         constraint=constraints.greater_than(torch.arange(SIZE)[:, None])
     )[rows].log(),
     "written to": written_to,
+    "projected": projected,
     "hooked": hooked,
+    "hooked earlier": hooked_earlier,
     "checkpoint": lambda rows: checkpoint(lambda t: t[rows].sin(), table(), use_reentrant=False),
 }
 
@@ -165,6 +185,16 @@ def test_autograd_cannot_silently_miss_a_parameter():
         return torch.autograd.grad(table()[rows].sum(), table(), allow_unused=True)[0]
 
     with pytest.raises(RuntimeError, match="turn row_wise off"):
+        run(lambda: pick, SVI, AmpTraceELBO(), True)
+
+
+def test_a_hook_cannot_silently_miss_picked_rows():
+    def pick(rows):
+        picked = (whole := table().exp())[rows]
+        whole.register_hook(torch.zeros_like)
+        return picked
+
+    with pytest.raises(RuntimeError, match="hook before indexing"):
         run(lambda: pick, SVI, AmpTraceELBO(), True)
 
 
