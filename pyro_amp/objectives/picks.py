@@ -145,7 +145,7 @@ class _Picking(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.autograd.grad:
             self._refuse_sources(args[1])
-        source: Any = args[func is F.embedding] if args else None
+        source = args[func is F.embedding] if args else None
         known = self._recipes.get(id(source))
         if known is None or known[0]() is not source:
             return func(*args, **kwargs)
@@ -165,7 +165,7 @@ class _Picking(TorchFunctionMode):
             self._expect_write(func, source, recipe)
         return result
 
-    def _expect_write(self, func: Any, source: Tensor, recipe: _Recipe) -> None:
+    def _expect_write(self, func: Any, source: Any, recipe: _Recipe) -> None:
         """Pick from no tensor that its recipe might no longer give."""
         if recipe.steps:
             self.follow(source, recipe._replace(dims=0))
