@@ -110,6 +110,10 @@ class Batch:
         stand_in.param_groups = [options]
         stand_in.state = defaultdict(dict, zip(self.params, states))
         bare_method(type(first), "step")(stand_in)
+        if type(first) in KERNELS and not options.get("fused"):
+            for state in states:  # torch 2.11 makes a count on the default device.
+                if isinstance(state.get("step"), Tensor):
+                    state["step"] = state["step"].cpu()
 
 
 def _batch_key(optimizer: Optimizer, param: Tensor) -> tuple | None:

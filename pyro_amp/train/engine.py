@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import pyro
 import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
 from torch import Tensor, nn
 
@@ -223,7 +225,12 @@ class Engine:
     def dry_run(self, args: tuple, kwargs: dict) -> None:
         """Run the loss once so that lazy state appears, drawing and updating nothing."""
         with Sandbox(), pyro.validation_enabled(False):
-            # The ELBO would guess this out of our handlers' sight, creating parameters there.
+            # A new autoguide runs the model out of our handlers' sight, so a loaded value would
+            # still be on the file's device.
+            guide = poutine.unwrap(self.parts.guide)
+            if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
+                guide.model(*args, **kwargs)
+            # The ELBO would guess this out of their sight too, creating parameters there.
             if getattr(self.state.elbo, "max_plate_nesting", 0) == math.inf:
                 run_pair(*self.functions(), args, kwargs)
             self.parts.loss(*self.functions(), *args, **kwargs)

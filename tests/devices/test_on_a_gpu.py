@@ -12,19 +12,22 @@ import torch
 import torch.nn.functional as F
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoNormal
+from pyro.infer.autoguide import AutoDelta, AutoNormal, init_to_feasible
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pyro_amp import SVI, AmpLoss, AmpTraceELBO, Predictive, PyroAmpWarning, optim, summarize
 from pyro_amp._internal import accelerator
+from pyro_amp.distributed import DistributedSVI
 from pyro_amp.jit import Jit, function, tiers
 from pyro_amp.jit.backends import cuda_graphs
 from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.optim import kernels
+from pyro_amp.train import messages
 from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit import loop
+from pyro_amp.train.group import Group
 from tests.devices import stand_in
 from tests.helpers import exhaustive, no_guide, relative_error, values
 from tests.train.test_whole_steps import OPTIMIZERS, assert_identical
@@ -282,6 +285,58 @@ def test_a_file_from_the_other_device_is_resumed(is_leaving, gpu, tmp_path):
             svi, args = small(optim.Adam({}), pair=(model, no_guide))
             losses = svi.fit(steps, args, checkpoint=tmp_path / "run", progress=False)
     assert losses == pytest.approx(expected) and pyro.param("p").is_cpu == is_leaving
+
+
+@pytest.mark.parametrize("is_leaving", [False, True])
+def test_a_lazy_guide_resumes_a_models_parameter_from_the_other_device(is_leaving, gpu, tmp_path):
+    def model(y):
+        z = pyro.sample("z", dist.Normal(pyro.param("p", torch.zeros_like(y)) - y, 1.0).to_event(1))
+        pyro.sample("y", dist.Normal(z, 1.0).to_event(1), obs=y)
+
+    def start(*parts):
+        pair = model, AutoDelta(model, init_loc_fn=init_to_feasible)
+        return small(*parts, pair=pair)
+
+    with torch.device("cpu"):
+        stock, args = start(pyro.optim.Adam({}), Trace_ELBO(), pyro.infer.SVI)
+        expected = [stock.step(*args) for _ in range(6)]
+    for steps, place in zip((3, 6), (gpu, "cpu") if is_leaving else ("cpu", gpu)):
+        with torch.device(place):
+            svi, args = start(optim.Adam({}))
+            losses = svi.fit(steps, args, checkpoint=tmp_path / "run", progress=False)
+    assert losses == pytest.approx(expected) and pyro.param("p").is_cpu == is_leaving
+
+
+def test_a_step_over_ranks_stays_on_the_device(gpu, monkeypatch, no_checks):
+    def model(y):
+        pyro.factor("f", -(pyro.param("p", torch.zeros_like(y)) - y).square().sum())
+
+    def add_a_twin(flat, group):
+        """The other rank sends the same, with its header in the second place."""
+        sent.append(flat.device)
+        width = messages._HEADER.size // 2
+        flat[width : 2 * width] = flat[:width]
+        flat[2 * width :] *= 2
+
+    def gather_a_twin(values, value, group):
+        values[:] = value, value
+
+    sent, pair = [], Group(0, 2, add_a_twin)
+    pair.device = gpu
+    monkeypatch.setattr(Group, "of", lambda *_: pair)
+    monkeypatch.setattr(torch.distributed, "all_reduce", add_a_twin)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather_a_twin)
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda *args, **kwargs: None)
+    runs = []
+    for runner in SVI, DistributedSVI:
+        svi, args = small(optim.SGD({"lr": 0.01}), None, runner, (model, no_guide))
+        for _ in range(4):
+            sent.clear()
+            with waits(gpu) as found:
+                svi.step(*args)
+        runs.append(values())
+    assert sent == [gpu] and len(found) <= 3
+    torch.testing.assert_close(*runs)
 
 
 def test_batches_buffers_and_dropout_follow_pyro(tier):

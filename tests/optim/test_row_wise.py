@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from pyro.optim.clipped_adam import ClippedAdam
 
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning, optim
+from pyro_amp.jit.backends.c import C
+from pyro_amp.jit.backends.replay import REPLAY
+from tests.conftest import use_backend
 from tests.helpers import OLD_PYRO, no_guide, store
 
 ROWS = 6
@@ -75,7 +78,8 @@ def test_each_row_is_optimized_as_if_alone(kind, seed, limit):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_update_in_a_graph_is_the_same(kind, c_backend, monkeypatch, device):
+def test_the_update_in_a_graph_is_the_same(kind, monkeypatch, device):
+    use_backend(monkeypatch, C if device.type == "cpu" else REPLAY)
     steps, in_python, step = batches(), [], optim.row_wise.step
     monkeypatch.setattr(optim.row_wise, "step", lambda o: in_python.append(step(o)))
     found = train(optim.AmpOptim(*kind, {"clip_norm": 2.0}, row_wise=True), steps, compile=True)
