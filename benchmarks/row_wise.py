@@ -67,7 +67,10 @@ def speed() -> None:
             for way, options in ways.items():
                 fits[way, size] = fit = _Fitting(data, *options)
                 contenders[way, size] = Contender(lambda fit=fit: fit)
-        times = race(contenders, rounds=5)
+        times = {}
+        for way in ("stock", *ways):  # So that the sizes follow each other closely.
+            sizes = {(way, size): contenders[way, size] for size in SIZES}
+            times |= race(sizes, rounds=3 if way in ("stock", "dense") else 9)
         rows = []
         for size in SIZES:
             stock, row = times["stock", size], []

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from pyro_amp._internal._upstream import has_step_hooks
 from pyro_amp._internal.rows import Rows
 from pyro_amp.optim import row_wise
+from pyro_amp.optim.huge_pages import use_huge_pages
 from pyro_amp.optim.kernels import StepCounts
 from pyro_amp.optim.rules import RULES, SWITCHES
 
@@ -60,6 +61,9 @@ class GraphUpdate:
         ]
         self.tensors = [*params, *(state[name] for state, name in moments)]
         self.tensors += [state[row_wise.AGES] for state in self._states if row_wise.AGES in state]
+        for param, state, dim in zip(params, self._states, dims):
+            if dim is not None:
+                use_huge_pages([param, *state.values()])
         self._steps = [
             float(state.get("step", 0)) if dim is None else math.inf
             for state, dim in zip(self._states, dims)

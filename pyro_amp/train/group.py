@@ -1,6 +1,7 @@
 """A group of processes, whose collectives end in an error on every rank, rather than in a hang."""
 
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,15 @@ Result = TypeVar("Result")
 # Up to so many bytes, sending everything to everyone in one round beats gloo's ring of many.
 _MOST_AT_ONCE = 2**19
 _POSTS: WeakKeyDictionary[Any, Post] = WeakKeyDictionary()  # For each process group.
+_SECONDS_AWAKE = 0.02
+
+
+def _await(work: Any) -> None:
+    """Poll at first: a core that has gone idle can take a millisecond or two to wake."""
+    end = time.perf_counter() + _SECONDS_AWAKE
+    while hasattr(os, "sched_yield") and not work.is_completed() and time.perf_counter() < end:
+        os.sched_yield()
+    work.wait()
 
 
 class Group:
@@ -66,7 +76,8 @@ class Group:
         with self._connected():
             if staged.is_cpu and staged.nbytes * self.size <= _MOST_AT_ONCE:
                 copies = torch.stack([staged] * self.size)
-                dist.all_to_all_single(terms := torch.empty_like(copies), copies, group=self._group)
+                terms = torch.empty_like(copies)
+                _await(dist.all_to_all_single(terms, copies, group=self._group, async_op=True))
                 reduce(partial(torch.add, out=staged), terms.unbind())
             else:
                 dist.all_reduce(staged, group=self._group)

@@ -14,6 +14,7 @@ from pyro.optim.clipped_adam import ClippedAdam
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning, optim
 from pyro_amp.jit.backends.c import C
 from pyro_amp.jit.backends.replay import REPLAY
+from pyro_amp.optim.huge_pages import use_huge_pages
 from tests.conftest import use_backend
 from tests.helpers import OLD_PYRO, no_guide, store
 
@@ -205,3 +206,10 @@ def test_bad_options_name_the_fix():
 def test_a_copy_stays_row_wise():
     with warnings.catch_warnings(action="error"):
         assert copy.deepcopy(optim.Adam({}, row_wise=True)).row_wise
+
+
+def test_huge_pages_keep_addresses_and_values():
+    table = torch.randn(2**21)
+    address, before = table.data_ptr(), table.clone()
+    use_huge_pages([table, table[::2], table[:5], torch.empty(0), 3, None])
+    assert table.data_ptr() == address and table.equal(before)
