@@ -138,11 +138,21 @@ def _total(run: dict, steps: int) -> float:
     return sum(run["gaps"][:steps]) + max(steps - len(run["gaps"]), 0) * run["step"]
 
 
+def _in_turns(tasks: list, name: str, steps: int, rounds: int = 5) -> list[dict]:
+    """Each task's median figures, as one short run is at the mercy of the machine."""
+    results = []
+    for runs in zip(*([measure(task, name, steps) for task in tasks] for _ in range(rounds))):
+        figures = runs[0].keys() & {"total", "step", "loop"}
+        typical = sorted(runs, key=lambda run: run["step"])[rounds // 2]
+        results.append(typical | {k: statistics.median(run[k] for run in runs) for k in figures})
+    return results
+
+
 def _small_models() -> None:
     steps, fits = [], []
     for name in SMALL:
-        theirs, ours = measure(stock, name, 10_000), measure(steady, name, 10_000)
-        jax = measure(numpyro, name, 10_000) if importlib.util.find_spec("numpyro") else {}
+        tasks = [stock, steady, numpyro] if importlib.util.find_spec("numpyro") else [stock, steady]
+        theirs, ours, jax, *_ = *_in_turns(tasks, name, 10_000), {}
         others = ours["step"], ours["loop"], jax.get("step", float("nan"))
         ratios = [f"{theirs['step'] / seconds:.0f}x" for seconds in others]
         steps.append([f"`{name}`", duration(theirs["step"]), *ratios])
