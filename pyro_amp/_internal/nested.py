@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+_NESTS = list, tuple
+
 
 def find(kind: type, items: Iterable) -> list:
     found = []
     for item in items:
         if isinstance(item, kind):
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, _NESTS):
             found += find(kind, item)
     return found
 
@@ -23,7 +25,7 @@ def find(kind: type, items: Iterable) -> list:
 def map_leaves(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
     if isinstance(item, kind):
         return function(item)
-    if type(item) in (list, tuple):
+    if type(item) in _NESTS:
         return type(item)([map_leaves(kind, function, part) for part in item])
     return item
 

@@ -24,6 +24,8 @@ EARNED_COMPILED, EARNED_ORDINARY = 1 / 50, 1 / 2000
 FIRST_CHECK, CHECK_GROWTH = 2, 4
 GAP_IN_REPLAY, GAP_IF_HEAVY, LONGEST_GAP, HEAVY_ELEMENTS = 256, 1024, 16_384, 10_000
 _FLAGGED = object()
+# With an effect a graph is compiled anew, so its runs are counted for each of the two uses.
+_PLAIN, _WITH_EFFECT, _EITHER = ("",), ("+effect",), ("+effect", "")
 
 
 @dataclass(frozen=True)
@@ -163,12 +165,15 @@ class Jit:
     def _run(
         self, program: Program, args: tuple, inputs: list[Tensor], then: Then | None, check: bool
     ) -> Any:
+        graph, given, effect = program.graph, inputs, None
         # `.data = ...` is redone after the run, and would undo the effect.
-        effect = None if then is None or program.data_writes else then.effect(program.template)
-        use = "" if effect is None else "+effect"
-        backend, is_final = self.tiers.choose(program.graph, use)
-        effect = effect if backend.takes_effects(program.graph) else None
-        graph, given = program.graph, inputs
+        uses: tuple[str, ...] = _PLAIN if then is None or program.data_writes else _EITHER
+        backend, is_final = self.tiers.choose(graph, uses[0])
+        # An effect is dear to make, so it is asked for only if the back end would take it.
+        if then is not None and uses is _EITHER and backend.takes_effects(graph):
+            uses = _WITH_EFFECT
+            if (effect := then.effect(program.template)) is None:
+                backend, is_final = self.tiers.choose(graph, (uses := _PLAIN)[0])
         if effect is not None:
             extension = program.extension(inputs, effect)
             graph, given = extension.graph, extension.inputs(inputs, effect)
@@ -189,7 +194,7 @@ class Jit:
             program.write_back(inputs, outputs)
         count = len(numbers) or 1
         program.runs += count
-        self.tiers.count(program.graph, use, count)
+        self.tiers.count(program.graph, uses, count)
         self._count(count, EARNED_COMPILED)
         self.reason, self._backend = None, backend.name
         if effect is None:

@@ -59,7 +59,7 @@ class Operation(NamedTuple):
 
     @property
     def results(self) -> list[Value]:
-        return find(Value, (self.result,))
+        return [self.result] if type(self.result) is Value else find(Value, (self.result,))
 
     @property
     def is_view(self) -> bool:

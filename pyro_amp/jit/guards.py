@@ -150,6 +150,10 @@ class _StateWriter(_Source):
     def _arguments(self, args: tuple) -> None:
         branches: list[tuple[str, Any]] = []
         given = structure.leaves("args", args, lambda *branch: branches.append(branch))
+        for path, value in given.items():  # So that most other variants are out after one line.
+            if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and value.dim():
+                self.equal(f"{path}.shape", value.shape)
+                break
         for path, value in given.items():
             is_data = isinstance(value, Tensor) and not value.requires_grad
             self._value(

@@ -74,8 +74,9 @@ class Tiers:
             is_final = is_final and break_even > counts[0] + self.calls_ahead
         return REPLAY, is_final
 
-    def count(self, graph: Graph, use: str, runs: int) -> None:
-        self._counts[graph.digest + use][0] += runs
+    def count(self, graph: Graph, uses: tuple[str, ...], runs: int) -> None:
+        for use in uses:
+            self._counts.setdefault(graph.digest + use, [0, 0])[0] += runs
 
     def replay(self, graph: Graph) -> Executable:
         if (key := (REPLAY.name, graph.digest)) not in self._code:

@@ -85,7 +85,9 @@ class Observer:
         if code.co_name == "<module>":  # A lazy import, which the next call will not make.
             self._imports, frame.f_trace_lines = True, False
             return self._on_import
-        if is_library(frame.f_globals.get("__name__")):
+        module = frame.f_globals.get("__name__") or ""
+        is_new_tuple = module.startswith("namedtuple_") and code.co_filename == "<string>"
+        if is_new_tuple or is_library(module):
             self.library_code[id(code)] = code
             return None
         self.user_code[id(code)] = code
