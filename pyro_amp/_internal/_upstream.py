@@ -237,12 +237,14 @@ def has_forward_hooks(module: nn.Module) -> bool:
 _GLOBAL_STEP_HOOKS = [
     _private(f"optim.optimizer._global_optimizer_{when}_hooks", True) for when in ("pre", "post")
 ]
-_STEP_HOOKS = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 def has_step_hooks(*optimizers: torch.optim.Optimizer) -> bool:
     """Of their own, or global ones. A batched update would bypass them."""
-    return any(_GLOBAL_STEP_HOOKS) or any(map(any, map(_STEP_HOOKS, optimizers)))
+    for optimizer in optimizers:  # A third of the time of `any`, and this runs in every step.
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return True
+    return any(_GLOBAL_STEP_HOOKS)
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

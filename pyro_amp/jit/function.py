@@ -183,6 +183,8 @@ class Jit:
         if effect is not None and then is not None and then.most > 1 and is_final:
             most = min(then.most, program.next_check - program.runs)
             numbers = program.repeat(code, args, given, most, then.varying, effect)
+        elif effect is not None and program.can_repeat:
+            numbers = code.once(given)
         if not numbers:
             flags, outputs = run(code, graph, given)
             if flags and flags & Flags.ASSUMPTION_MISSED and len(self._programs) > 1:

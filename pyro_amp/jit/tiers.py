@@ -63,7 +63,7 @@ class Tiers:
 
     def choose(self, graph: Graph, use: str) -> tuple[Backend, bool]:
         """The back end for the next run, and whether it will stay so for the calls ahead."""
-        counts = self._counts.setdefault(graph.digest + use, [0, 0])
+        counts = self._counts_of(graph, use)
         # The graph should keep its share of the calls. Its first run shows no share yet.
         share = counts[0] / max(self.calls, counts[0] + 1)
         counts[1] = max(counts[1], counts[0] + share * self.calls_ahead)
@@ -76,7 +76,10 @@ class Tiers:
 
     def count(self, graph: Graph, uses: tuple[str, ...], runs: int) -> None:
         for use in uses:
-            self._counts.setdefault(graph.digest + use, [0, 0])[0] += runs
+            self._counts_of(graph, use)[0] += runs
+
+    def _counts_of(self, graph: Graph, use: str) -> list[float]:
+        return self._counts.get(key := graph.digest + use) or self._counts.setdefault(key, [0, 0])
 
     def replay(self, graph: Graph) -> Executable:
         if (key := (REPLAY.name, graph.digest)) not in self._code:

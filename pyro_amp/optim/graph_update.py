@@ -1,8 +1,9 @@
 """An optimizer's update in the form that the compiler records behind a step's gradients."""
 
 import math
-from itertools import chain, islice
-from operator import attrgetter, is_
+from gc import get_referents
+from itertools import islice
+from operator import is_
 
 import numpy as np
 import torch
@@ -17,7 +18,6 @@ from pyro_amp.optim.kernels import StepCounts
 from pyro_amp.optim.rules import RULES, SWITCHES
 
 _RATES_AHEAD = 256
-_STATE = attrgetter("state")
 
 
 def _clipped(grads: list[Tensor], limits: list[dict[str, float]]) -> list[Tensor]:
@@ -104,8 +104,8 @@ class GraphUpdate:
 
     def _present_contents(self) -> tuple[list, list]:
         """The optimizers' state as objects, and the counts that tensors among them hold."""
-        states = list(chain.from_iterable(map(dict.values, map(_STATE, self._optimizers))))
-        objects = [*states, *chain.from_iterable(map(dict.values, states))]
+        tables = [optimizer.state for optimizer in self._optimizers]
+        objects = get_referents(*tables, *self._states)  # What these dicts hold, in one call.
         return objects, list(map(Tensor.item, self._counters))
 
     def is_current(self) -> bool:

@@ -65,7 +65,8 @@ class Batched:
         self._results = [*wanted, *tests, *(check.value for check in graph.checks)]
         self._operations = _needed(graph.operations, self._results)
         self._written = {memory for op in self._operations for memory in op.writes}
-        self._last_reader = {value: op for op in self._operations for value in op.operands}
+        self._last_reader: dict = {value: op for op in self._operations for value in op.operands}
+        self._last_reader |= dict.fromkeys(self._results)
         sizes = [v.size for v in _new_values(self._operations) if v.memory in varying]
         self.block_size = block_size(sum(sizes))
 
@@ -144,5 +145,5 @@ class Batched:
                 tensor = for_each_draw(tensor) if is_blank else for_each_draw(tensor).copy_(tensor)
             tensors[value] = tensor
         for value in op.operands:
-            if self._last_reader[value] is op and value not in self._results:
+            if self._last_reader[value] is op:
                 tensors.pop(value, None)

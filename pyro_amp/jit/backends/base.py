@@ -35,6 +35,10 @@ class Executable(ABC):
             numbers.append(outputs[0].item())
         return numbers
 
+    def once(self, inputs: list[Tensor]) -> list[float]:
+        """A short cut for `repeat` of one run, in any grad mode. It may decline, and run none."""
+        return []
+
     def release_memory(self) -> None:  # noqa: B027
         """Let go of large buffers that are kept between runs."""
 

@@ -356,6 +356,9 @@ def test_tiled_products_agree_with_float64():
         if rows * terms * columns < 2**22:
             shapes = (*batch, rows, terms), (*batch, terms, columns)
             pairs.append([make(shape, edges=False) for shape in shapes])
+    for rows, terms in (131, 4), (131, 8), (37, 16), (38, 17), (19, 47), (9, 64), (9, 65):
+        pairs.append([torch.randn(2, rows, terms + 3)[..., 3:], torch.randn(2, terms, 1)])
+    pairs.append([torch.ones(60, 20), torch.ones(20).index_fill_(0, torch.tensor(14), math.inf)])
     pairs.append([torch.ones(60, 20).index_fill_(1, torch.tensor(14), math.inf), torch.ones(20)])
     graph, inputs = record(lambda: [left @ right for left, right in pairs])
     for result, (left, right) in zip(C.compile(graph).run(inputs)[1], pairs):

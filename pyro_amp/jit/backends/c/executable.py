@@ -19,7 +19,7 @@ from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags, Graph
 
-_NO_ROWS = array("q", [0])
+_NO_ROWS, _NO_MOVES = array("q", [0]), array("q", [-1])
 _address = Tensor.data_ptr
 _CPU = torch.device("cpu")
 
@@ -46,6 +46,7 @@ class CExecutable(Executable):
         self._gives_roots = self._outputs == self._roots
         stages = *program.operations, *program.effects
         self._stays_in_c = not any(isinstance(stage, Call) for stage in stages)
+        self._once: tuple[list, Any, Callable] | None = None  # Outputs, the first's cell, a call.
         self.release_memory()
 
     def release_memory(self) -> None:
@@ -99,6 +100,27 @@ class CExecutable(Executable):
             outputs = list(map(calls.view_of, outputs, self._outputs))
         return 0, outputs
 
+    def _loop(self, moves: array) -> Callable[[ctypes.c_int64], int]:
+        both = self._program.operations, self._program.effects
+        tables: Any = [(stages or [_NO_ROWS])[0] for stages in both]
+        return partial(self._library.repeat, *map(_pointer, tables), self._bases, _pointer(moves))
+
+    def once(self, inputs: list[Tensor]) -> list[float]:
+        if not self._stays_in_c:
+            return []
+        if self._once is None:
+            roots = [make() for make in self._makers]
+            cell = calls.view_of(roots[0], self._outputs[0]).numpy()
+            self._once = roots, cell, partial(self._loop(_NO_MOVES), ctypes.c_int64(1))
+        (roots, cell, run), noise = self._once, self._noise or self._allocate()
+        self._point_at(*map(_address, inputs + roots))
+        start = random_state.torch_state()
+        noise.draw(1)
+        if run():
+            return [cell.item()]
+        random_state.set_torch_state(start)
+        return []
+
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
         if not self._stays_in_c:
             return super().repeat(inputs, count, feeds)
@@ -115,11 +137,7 @@ class CExecutable(Executable):
         for position, rows in moving.items():
             moves.extend([FIRST_INPUT + position, rows.stride(0) * rows.element_size()])
         moves.append(-1)
-        tables: Any = [
-            (stages or [_NO_ROWS])[0] for stages in (program.operations, program.effects)
-        ]
-        run = partial(self._library.repeat, *map(_pointer, tables), bases, _pointer(moves))
-        done = 0
+        run, done = self._loop(moves), 0
         while done < count:
             size = min(count - done, noise.most_runs)
             start = random_state.torch_state()

@@ -51,6 +51,45 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
   return 0;
 }
 
+/* `across_sum` of four vectors, in half the shuffles. Each fills a quarter of the result. */
+INLINE vec two_halves(vec a, vec b, int distance) {
+  const mask is_upper = ((mask){LANE_NUMBERS} & distance) != 0;
+  return blend_vec(is_upper, b, a) + (vec)exchanged((mask)blend_vec(is_upper, a, b), distance);
+}
+INLINE vec four_sums(const vec *x) {
+  vec y = two_halves(two_halves(x[0], x[2], LANES / 2), two_halves(x[1], x[3], LANES / 2), LANES / 4);
+  if (LANES > 8) y += (vec)exchanged((mask)y, 2);
+  if (LANES > 4) y += (vec)exchanged((mask)y, 1);
+  return y;
+}
+
+/* A regression's `x @ weight`: four rows or more, times a column that fits in `whole` vectors and
+   a last one. In rows so short, `product` would spend most of its time on addresses. */
+INLINE int narrow_product(const i64 *row, char *const *bases, int whole) {
+  const i64 batches = row[0], rows = row[1], last = row[3] - LANES;
+  const struct matrix *given = (const struct matrix *)(row + 4);
+  const struct matrix a = given[0], b = given[1], c = given[2];
+  const mask fresh = lanes_from(whole * LANES - last);
+  for (i64 batch = 0; batch < batches; batch++) {
+    const float *left = (float *)ADDRESS(a.address) + batch * a.batch;
+    const float *right = (float *)ADDRESS(b.address) + batch * b.batch;
+    float *result = (float *)ADDRESS(c.address) + batch * c.batch;
+    const vec end = sel_v(fresh, LOAD(right + last), 0);
+    for (i64 done = 0; done < rows; done += 4) {
+      const i64 top = min_i(done, rows - 4);
+      vec sum[4];
+      UNROLLED for (int r = 0; r < 4; r++) {
+        const float *own = left + (top + r) * a.row;
+        sum[r] = sel_v(fresh, LOAD(own + last), 0) * end;
+        UNROLLED for (int k = 0; k < whole * LANES; k += LANES) sum[r] += LOAD(own + k) * LOAD(right + k);
+      }
+      const vec sums = four_sums(sum);
+      UNROLLED for (int r = 0; r < 4; r++) result[(top + r) * c.row] = sums[r * LANES / 4];
+    }
+  }
+  return 0;
+}
+
 /* These two take two batch dimensions, and use only the lower triangle of the square matrix. */
 #define AT(T, m, i, j) \
   ((T *)ADDRESS(row[4 + 5 * m]))[p * row[5 + 5 * m] + q * row[6 + 5 * m] + \

@@ -10,7 +10,7 @@ from pyro_amp.jit.backends.c.views import View, merged
 # In multiplications: up to the first a plain loop will do, and up to the second, tiles.
 _TINY, _SMALL = 2**9, 2**20
 _LARGEST_IN_LOOPS = 2**15
-_THIN = 32
+_THIN, _NARROW = 32, 64
 _LARGEST_TRIANGLE, _TRIANGLE_WORK = 8, 2**15  # Rows, or else multiplications in all batches.
 _LARGEST_CACHED = 2**17  # Elements.
 
@@ -30,6 +30,8 @@ def _tiled(b: Builder, left: View, right: View) -> View | None:
         return None
     target = b.new((batches, rows, columns, 1), torch.float32)
     code = f"product(row, bases, {is_dot:d}, {1 if rows == 1 else 4}, {width})"
+    if is_dot and columns == 1 and rows >= 4 and terms <= _NARROW:
+        code = f"narrow_product(row, bases, {(terms - 1) // b.lanes})"
     b.steps.append(Statement("routine", code, left.dtype, (left, right), target.expand(left.shape)))
     return target
 
