@@ -166,7 +166,7 @@ def callers() -> None:
             with ours.active():
                 for _ in range(2000):  # Nobody announces these calls, so they earn their back end.
                     ours.step()
-            call = race(runs, rounds=5, seconds=0.2)
+            call = race(runs, rounds=31, seconds=0.1)
         ratio = f"{call['stock'] / call['ours']:.1f}x"
         rows.append([name, duration(call["stock"]), ratio, elbo.compile_status.backend])
     table(

@@ -69,6 +69,7 @@ class Jit:
     Args:
         strict: Raise `CompileError` in place of warning and running the ordinary way.
         must_be_finite: Redo the ordinary way any call whose results are not finite.
+        fallback: Is called in place of `function` where compiling has been given up.
     """
 
     def __init__(
@@ -78,7 +79,9 @@ class Jit:
         *,
         strict: bool = False,
         must_be_finite: bool = False,
+        fallback: Callable | None = None,
     ) -> None:
+        self._fallback = fallback or function
         self._function, self._host, self.strict = function, host, strict
         self.tiers = Tiers()
         self.reason: str | None = "no step has run yet"  # Why the last call was not compiled.
@@ -138,13 +141,9 @@ class Jit:
 
     def run_ordinary(self, refusal: Refusal, *args: Any) -> Any:
         self.report(refusal)
-        self.count_ordinary()
-        return self._function(*args)
-
-    def count_ordinary(self) -> None:
-        """A call is about to run the ordinary way."""
         self.release_memory()
         self._count(1, EARNED_ORDINARY)
+        return self._fallback(*args)
 
     def report(self, refusal: Refusal) -> None:
         self.reason = str(refusal)
@@ -240,7 +239,8 @@ class Jit:
         if self._capturer.is_usable(first.result):
             given = structure.leaves("args", args).values()
             shapes = tuple(value.shape for value in given if isinstance(value, Tensor))
-            self._allowance -= 1 if shapes in self._shapes else COST_OF_A_NEW_SHAPE
+            is_cheap = shapes not in self._shapes and self._allowance > COST_OF_A_NEW_SHAPE / 2
+            self._allowance -= COST_OF_A_NEW_SHAPE if is_cheap else 1
             self._shapes.add(shapes)
             try:
                 program, is_taken_back = self._capturer.capture(args, first, self._programs)

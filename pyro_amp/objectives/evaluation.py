@@ -59,7 +59,7 @@ class CompiledGradients(Jit):
 
     def __init__(self, evaluate: Evaluate, inspect: Inspector) -> None:
         host = compiling.PYRO._replace(differentiates_later=True)
-        super().__init__(self._pass, host, must_be_finite=True)
+        super().__init__(self._pass, host, must_be_finite=True, fallback=self._with_its_graph)
         self._evaluate, self._inspect = evaluate, inspect
 
     def tensor(self, call: LossCall, may_use_float16: bool) -> Any:
@@ -82,11 +82,9 @@ class CompiledGradients(Jit):
         again = partial(self._evaluate, call)
         return _KnownGradients.apply((result, again, noise), *result.leaves)
 
-    def run_ordinary(self, refusal: Refusal, *args: Any) -> Any:
+    def _with_its_graph(self, model: Callable, guide: Callable, call: LossCall) -> Any:
         """Leaves `backward` to the caller."""
-        self.report(refusal)
-        self.count_ordinary()
-        return self._evaluate(args[2])
+        return self._evaluate(call)
 
     def _pass(self, model: Callable, guide: Callable, call: LossCall) -> Pass:
         def backward(policy: Policy, scale: None, stash: GradientStash, inspect: Inspector) -> Any:

@@ -60,7 +60,7 @@ class Objective:
 
     def __init__(self, loss_scale: LossScale | None = None) -> None:
         self.loss_scale = loss_scale or LossScale()
-        self._jit = Jit(self._pass, compiling.PYRO, must_be_finite=True)
+        self._jit = Jit(self._pass, compiling.PYRO, must_be_finite=True, fallback=self._fallback)
         self._gradients = CompiledGradients(self._differentiable, self._advise)
         self._values = CompiledValue(self._value, [self._jit, self._gradients])
         self._detached = CompiledValue(self._differentiable, [self._jit, self._gradients])
@@ -158,9 +158,12 @@ class Objective:
         if call.elbo.compile or call.picks_rows:
             result = self._separately(call, plate, None, update and _then(update, call.picks_rows))
             if not isinstance(result, Applied):
-                return self._deliver(call, result)
+                return result if isinstance(result, StepResult) else self._deliver(call, result)
             *earlier, loss = result.numbers
             return StepResult(loss, result.template.params, Outcome.UPDATED, {}, earlier)
+        return self._directly(call)
+
+    def _directly(self, call: LossCall) -> StepResult:
         with ParamCollector() as collector:
             loss = call.backward(call.policy(), inspect=self._advise)
         return StepResult(as_floats(loss), collector.params, plates=collector.plates)
@@ -171,6 +174,15 @@ class Objective:
         """The compiler remembers a refusal by the callables that come first."""
         self._noise = random_state.torch_state()
         return separate_pass(call, plate, scale, self._advise)
+
+    def _fallback(
+        self, model: Callable, guide: Callable, call: LossCall, plate: str | None, scale: Any
+    ) -> Pass | StepResult:
+        """Keeping gradients apart costs a tenth of a small step, so do it only where needed."""
+        if scale is not None or call.picks_rows:
+            return self._pass(model, guide, call, plate, scale)
+        self._noise = random_state.torch_state()
+        return self._directly(call)
 
     def _separately(
         self, call: LossCall, plate: str | None, scale: float | None, then: Then | None = None
@@ -190,7 +202,7 @@ class Objective:
         if jit.reason is None:
             if not isinstance(result, Applied):
                 compiling.report_params(result.params)
-        elif scale is None and "fault" not in self._warned and not result.is_finite():
+        elif scale is None and "fault" not in self._warned and not _looks_finite(result):
             self._warn_once("fault", f"A step was not finite: {_fault(call, self._noise)}.")
         return result
 
@@ -251,6 +263,10 @@ class Objective:
                     "as large as the site's scale. Wrap that layer in keep_float32; "
                     "pyro_amp.audit names it.",
                 )
+
+
+def _looks_finite(result: Pass | StepResult) -> bool:
+    return result.is_finite() if isinstance(result, Pass) else math.isfinite(total(result.loss))
 
 
 def _may_use_float16(call: LossCall) -> bool:
