@@ -14,6 +14,7 @@ from pyro_amp import SVI, AmpTraceELBO, Minibatches, optim
 
 SIZES, BATCH, LATENTS, FEATURES = (10_000, 100_000, 1_000_000), 256, 10, 20
 STEPS_IN_A_FIT = 10_000
+SHORT_MEMORY = 0.5, 0.9  # By rows, the betas count epochs and not steps.
 
 
 def _program(data: torch.Tensor, weight: torch.Tensor | None = None) -> tuple:
@@ -84,7 +85,7 @@ def speed() -> None:
     table("A step in fit, by the number of cells", header, rows)
 
 
-def _epochs_to_the_posterior(row_wise: bool, rate: float, size: int = 20_000) -> float:
+def _epochs_to_the_posterior(row_wise: bool, rate: float, size: int = 20_000, **options) -> float:
     """Orthogonal loadings make the posterior a product of known normals."""
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
@@ -92,7 +93,8 @@ def _epochs_to_the_posterior(row_wise: bool, rate: float, size: int = 20_000) ->
     data = torch.randn(size, LATENTS) @ weight + torch.randn(size, FEATURES)
     mean, sd = data @ weight.T / 5, 5**-0.5
     model, guide = _program(data, weight)
-    svi = SVI(model, guide, optim.Adam({"lr": rate}, row_wise=row_wise), AmpTraceELBO(compile=True))
+    adam = optim.Adam({"lr": rate, **options}, row_wise=row_wise)
+    svi = SVI(model, guide, adam, AmpTraceELBO(compile=True))
     loader = Minibatches(data, batch_size=BATCH)
     for epoch in range(10, 1001, 10):
         svi.fit(10 * len(loader), loader=loader, progress=False)
@@ -107,5 +109,7 @@ def epochs() -> None:
     with threads(1):
         for rate in (0.001, 0.003, 0.01, 0.02, 0.03, 0.05):
             counts = [_epochs_to_the_posterior(row_wise, rate) for row_wise in (False, True)]
+            counts.append(_epochs_to_the_posterior(True, rate, betas=SHORT_MEMORY))
             rows.append([rate, *(n if n < math.inf else "over 1,000" for n in counts)])
-    table("Epochs to a known posterior", ["rate", "dense Adam", "row_wise"], rows)
+    header = ["rate", "dense Adam", "row_wise", f"row_wise, betas={SHORT_MEMORY}"]
+    table("Epochs to a known posterior", header, rows)
