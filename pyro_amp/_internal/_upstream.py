@@ -241,7 +241,7 @@ _GLOBAL_STEP_HOOKS = [
 
 def has_step_hooks(*optimizers: torch.optim.Optimizer) -> bool:
     """Of their own, or global ones. A batched update would bypass them."""
-    for optimizer in optimizers:  # A third of the time of `any`, and this runs in every step.
+    for optimizer in optimizers:  # Quicker than `any`, and this runs in every step.
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return True
     return any(_GLOBAL_STEP_HOOKS)

@@ -79,7 +79,7 @@ class Tiers:
             self._counts_of(graph, use)[0] += runs
 
     def _counts_of(self, graph: Graph, use: str) -> list[float]:
-        return self._counts.get(key := graph.digest + use) or self._counts.setdefault(key, [0, 0])
+        return self._counts.setdefault(graph.digest + use, [0, 0])
 
     def replay(self, graph: Graph) -> Executable:
         if (key := (REPLAY.name, graph.digest)) not in self._code:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
+from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
@@ -202,7 +203,7 @@ class Objective:
         if jit.reason is None:
             if not isinstance(result, Applied):
                 compiling.report_params(result.params)
-        elif scale is None and "fault" not in self._warned and not _looks_finite(result):
+        elif scale is None and "fault" not in self._warned and not _is_finite(result):
             self._warn_once("fault", f"A step was not finite: {_fault(call, self._noise)}.")
         return result
 
@@ -265,8 +266,11 @@ class Objective:
                 )
 
 
-def _looks_finite(result: Pass | StepResult) -> bool:
-    return result.is_finite() if isinstance(result, Pass) else math.isfinite(total(result.loss))
+def _is_finite(result: Pass | StepResult) -> bool:
+    if isinstance(result, Pass):
+        return result.is_finite()
+    grads = [grad for param in result.params.values() if (grad := param.grad) is not None]
+    return math.isfinite(total(result.loss)) and all_finite(grads)
 
 
 def _may_use_float16(call: LossCall) -> bool:

@@ -11,7 +11,7 @@ from pyro.infer.autoguide import AutoNormal, AutoNormalMessenger
 from torch import nn
 
 import pyro_amp
-from pyro_amp import SVI, AmpTraceELBO, materialize
+from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning, materialize
 from pyro_amp.optim import Adam, ClippedAdam
 from tests.helpers import (
     LOW,
@@ -278,3 +278,15 @@ print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgr
 """
     run_python("-c", script)
     assert run_python("-c", script).split() == ["1", "0"]
+
+
+def test_a_step_that_runs_uncompiled_still_tells_of_a_bad_gradient():
+    def model(x):
+        x.numpy()
+        pyro.factor("f", (pyro.param("p", torch.ones(())) * x).sqrt())
+
+    elbo, guide = AmpTraceELBO(compile=True), lambda x: None
+    with pytest.warns(PyroAmpWarning, match="Running uncompiled"):
+        elbo.loss_and_grads(model, guide, torch.ones(()))
+    with pytest.warns(PyroAmpWarning, match="not finite"):
+        assert elbo.loss_and_grads(model, guide, torch.zeros(())) == 0
