@@ -42,7 +42,7 @@ def _contender(chunks: int, compile: object) -> Contender:
 def memory() -> None:
     rows = []
     with threads(1):
-        for name, compile in (("ordinary", False), ("compiled", "strict")):
+        for name, compile in (("eager", False), ("compiled", "strict")):
             field = {chunks: _contender(chunks, compile) for chunks in (1, 10)}
             whole, parts = map(peak_bytes, field.values())
             times = map(duration, race(field, rounds=3).values())

@@ -70,7 +70,7 @@ def race(
 
 def peak_bytes(contender: Contender) -> int:
     """The most tensor memory that a step holds beyond parameters, optimizer state and data."""
-    # Of two steps, at most one is a compiled step's rare check against the ordinary one.
+    # Of two steps, at most one is a compiled step's rare check against the eager one.
     return min(_peak_bytes(contender) for _ in range(2))
 
 

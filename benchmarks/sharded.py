@@ -109,7 +109,7 @@ def _rank(rank: int, folder: str) -> None:
         sent, fullest = _collectives(shared), torch.tensor(_state_bytes(shared))
         dist.all_reduce(fullest, dist.ReduceOp.MAX)
         if alone is not None:
-            case = [f"{spots:,}", "compiled" if compile else "ordinary"]
+            case = [f"{spots:,}", "compiled" if compile else "eager"]
             gains = f"{one / two:.2f}x", f"{one / half:.2f}x", f"{half / two:.0%}"
             speeds.append([*case, duration(one), *gains])
             memory = f"{fullest.item() / _state_bytes(alone):.2f}"

@@ -104,7 +104,7 @@ NormBase = _private("nn.modules.batchnorm._NormBase", nn.Module)
 INDEXING_BY_LIST = ("index", "index_put", "_index_put_impl")
 
 
-# Without one of these a recording fails, and the step runs the ordinary way.
+# Without one of these a recording fails, and the step runs eagerly.
 _for_recording = partial(_private, instead=object, effect="some steps cannot be compiled")
 _DispatchMode: Any = _for_recording("utils._python_dispatch.TorchDispatchMode")
 

@@ -23,7 +23,7 @@ _TOLERANCE = 2e-5  # Replay calls the very kernels that the function does.
 
 
 class FirstCall:
-    """An ordinary call under observation. It validates its input and creates lazy state."""
+    """An eager call under observation. It validates its input and creates lazy state."""
 
     def __init__(self, function: Callable, args: tuple, host: Host) -> None:
         self.random = random_state.get_state()
@@ -102,7 +102,7 @@ class Capturer:
         clashes = [
             (p.scratch & program.objects_read) | (program.scratch & p.objects_read) for p in others
         ]
-        # No variant may read an object that another, if it ran the ordinary way, would renew.
+        # No variant may read an object that another, if it ran eagerly, would renew.
         if clash := set().union(*clashes):
             link = recording.snapshot.links.get(clash.pop(), [None])[0]
             raise Refusal(
@@ -116,7 +116,7 @@ class Capturer:
             wrong = self.disagreement(program, args, inputs, must_run=True)
         if wrong is not None:
             raise Refusal(
-                f"the compiled step disagrees with the ordinary one on {wrong}",
+                f"the compiled step disagrees with the eager one on {wrong}",
                 "Pass what differs between runs, such as a batch or a clock, as an argument.",
             )
         return program, False

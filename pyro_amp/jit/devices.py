@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import accelerator
 from pyro_amp._internal.nested import find
-from pyro_amp.jit.hazards import Disarmer, require
+from pyro_amp.jit.hazards import ArgumentSanitizer, require
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
@@ -23,10 +23,10 @@ class _RaisingOnTheHost(upstream.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with upstream.without_function_modes():
-            disarm = Disarmer()
+            sanitize = ArgumentSanitizer()
             if not all(tensor.is_cpu for tensor in find(Tensor, args)):
-                disarm(func, args)
-            for flag, holds in disarm.conditions:
+                sanitize(func, args)
+            for flag, holds in sanitize.conditions:
                 require(func, flag, holds)
             return func(*args, **(kwargs or {}))
 

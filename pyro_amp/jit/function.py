@@ -1,4 +1,4 @@
-"""`Jit`: running each call compiled when that is right, and the ordinary way when it is not."""
+"""`Jit`: running each call compiled when that is right, and eagerly when it is not."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ from pyro_amp.jit.refusal import CompileError, Refusal
 from pyro_amp.jit.tiers import Tiers
 
 MOST_PROGRAMS = 64
-# A capture costs about thirty ordinary calls, so captures are rationed. Calls earn more of them.
+# A capture costs about thirty eager calls, so captures are rationed. Calls earn more of them.
 CAPTURES_AT_ONCE, COST_OF_A_NEW_SHAPE = 12, 0.2
-EARNED_COMPILED, EARNED_ORDINARY = 1 / 50, 1 / 2000
+EARNED_COMPILED, EARNED_EAGER = 1 / 50, 1 / 2000
 # A check costs about three. The longest gaps keep that to a few per cent of the time.
 FIRST_CHECK, CHECK_GROWTH = 2, 4
 GAP_IN_REPLAY, GAP_IF_HEAVY, LONGEST_GAP, HEAVY_ELEMENTS = 256, 1024, 16_384, 10_000
@@ -67,8 +67,8 @@ class Jit:
     no gradients, so a function that needs some calls `backward` itself.
 
     Args:
-        strict: Raise `CompileError` in place of warning and running the ordinary way.
-        must_be_finite: Redo the ordinary way any call whose results are not finite.
+        strict: Raise `CompileError` in place of warning and running eagerly.
+        must_be_finite: Redo eagerly any call whose results are not finite.
         fallback: Is called in place of `function` where compiling has been given up.
     """
 
@@ -104,7 +104,7 @@ class Jit:
         self.tiers.calls_ahead = calls
 
     def release_memory(self) -> None:
-        """Make room for work that runs the ordinary way."""
+        """Make room for work that runs eagerly."""
         self.tiers.release_memory()
 
     def find(self, *args: Any) -> tuple[Program, list[Tensor]] | None:
@@ -121,15 +121,15 @@ class Jit:
                 continue
             is_due = program.runs >= program.next_check
             if is_due and (refusal := self._check(program, args, inputs)):
-                return self.run_ordinary(refusal, *args)
+                return self.run_eager(refusal, *args)
             if (result := self._run(program, args, inputs, then, is_due)) is not _FLAGGED:
                 return result
         for callables, refusal in self._refused:
             if callables == list(filter(callable, args)):
-                return self.run_ordinary(refusal, *args)
+                return self.run_eager(refusal, *args)
         if self._allowance <= 0:
             self._programs = [p for p in self._programs if p.runs > max(p.misses / 2, 1)]
-            return self.run_ordinary(_KEEPS_CHANGING, *args)
+            return self.run_eager(_KEEPS_CHANGING, *args)
         return self._capture(args, then)
 
     def check(self, *args: Any) -> None:
@@ -139,10 +139,10 @@ class Jit:
             if inputs is not None and (refusal := self._check(program, args, inputs)):
                 return self.report(refusal)
 
-    def run_ordinary(self, refusal: Refusal, *args: Any) -> Any:
+    def run_eager(self, refusal: Refusal, *args: Any) -> Any:
         self.report(refusal)
         self.release_memory()
-        self._count(1, EARNED_ORDINARY)
+        self._count(1, EARNED_EAGER)
         return self._fallback(*args)
 
     def report(self, refusal: Refusal) -> None:
@@ -254,7 +254,7 @@ class Jit:
                         return result
                     self.reason = "the graph could not finish the step"
                     first.result = self._function(*args)
-        self._count(1, EARNED_ORDINARY)
+        self._count(1, EARNED_EAGER)
         return first.result
 
     def _adopt(self, program: Program) -> None:

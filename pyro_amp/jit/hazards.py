@@ -15,7 +15,7 @@ _BY_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
 _RANGES = {"bernoulli": ([1], 1), "poisson": ([0], math.inf), "binary_cross_entropy": ([0, 1], 1)}
 
 
-class Disarmer:
+class ArgumentSanitizer:
     """Makes arguments harmless, and collects `conditions` that hold where they already were.
 
     Arguments are tensors, or values of a graph, for which `operand` gives proxies.
@@ -83,7 +83,7 @@ class Disarmer:
 
 
 def require(func: Any, flag: Flags, holds: Any) -> None:
-    """Raise as the CPU would, unless one of a `Disarmer`'s conditions holds."""
+    """Raise as the CPU would, unless one of an `ArgumentSanitizer`'s conditions holds."""
     if holds.all():
         return
     if flag is Flags.BAD_INDEX:

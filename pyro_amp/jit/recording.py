@@ -70,7 +70,7 @@ def record(
     variables: Collection[Hashable],
     must_be_finite: bool,
 ) -> Recording:
-    """`earlier` is from an ordinary call. `variables` are paths and addresses of numbers."""
+    """`earlier` is from an eager call. `variables` are paths and addresses of numbers."""
     observer = Observer(host.is_opaque)
     for container, _ in (*earlier.sizes.values(), *earlier.copies.values()):
         if isinstance(container, CONTAINERS):

@@ -1,1 +1,1 @@
-"""Losses: their estimators, their ordinary and compiled evaluation, and `audit`."""
+"""Losses: their estimators, their eager and compiled evaluation, and `audit`."""

@@ -42,8 +42,8 @@ class AmpELBO(ELBO):
             `torch.float32` turns low precision off.
         autocast: "layers" lowers only big network layers; "all" lowers every product in the model
             and the guide.
-        compile: True compiles the loss and its gradients, or warns once and runs them the ordinary
-            way. "strict" raises `CompileError` instead.
+        compile: True compiles the loss and its gradients, or warns once and runs them eagerly.
+            "strict" raises `CompileError` instead.
     """
 
     call_type = LossCall

@@ -20,8 +20,8 @@ from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors
 from pyro_amp.objectives.separate import MutingStash, Params, Pass, separate_pass
 from pyro_amp.precision.policy import Policy
 
-Evaluate = Callable[[LossCall], Any]  # The ordinary way.
-ORDINARY_CALLS = 32  # About what a capture costs, so that a few calls never pay for one.
+Evaluate = Callable[[LossCall], Any]  # The eager way.
+EAGER_CALLS = 32  # About what a capture costs, so that a few calls never pay for one.
 
 
 class CompiledValue(Jit):
@@ -35,9 +35,9 @@ class CompiledValue(Jit):
         # torch hands other operators to a recorder in inference mode.
         if compiling.obstacle(needs_gradients=False) or torch.is_inference_mode_enabled():
             return self._evaluate(call)
-        if self.tiers.calls < ORDINARY_CALLS and call.elbo.compile != "strict":
+        if self.tiers.calls < EAGER_CALLS and call.elbo.compile != "strict":
             self.tiers.calls += 1
-            self.reason = f"the first {ORDINARY_CALLS} calls of `loss` run the ordinary way"
+            self.reason = f"the first {EAGER_CALLS} calls of `loss` run eagerly"
             return self._evaluate(call)
         loss, used = self(call.model, call.guide, call, torch.is_grad_enabled())
         compiling.report_params(used.by_name() if self.reason is None else {})
@@ -70,7 +70,7 @@ class CompiledGradients(Jit):
         elif may_use_float16:  # Its gradients would be computed before a GradScaler could act.
             refusal = Refusal("differentiable_loss may use float16", "Use SVI, or bfloat16.")
         if refusal:
-            return self.run_ordinary(refusal, call.model, call.guide, call)
+            return self.run_eager(refusal, call.model, call.guide, call)
         noise = random_state.torch_state()
         result = self(call.model, call.guide, call)
         if not isinstance(result, Pass):

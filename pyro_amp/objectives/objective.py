@@ -89,7 +89,7 @@ class Objective:
         self._jit.expect(steps)
 
     def check(self, call: LossCall) -> None:
-        """Compare the graph for this call with an ordinary step, and change nothing."""
+        """Compare the graph for this call with an eager step, and change nothing."""
         if call.elbo.compile and not compiling.obstacle():
             with without_autocast():
                 scale = self.loss_scale.value if _may_use_float16(call) else None
@@ -194,7 +194,7 @@ class Objective:
         jit = self._jit
         jit.strict = call.elbo.compile == "strict"
         if refusal := compiling.obstacle():
-            return jit.run_ordinary(refusal, *args)
+            return jit.run_eager(refusal, *args)
         try:
             result = jit(*args, then=then)
         except ValueError as error:  # Validation names a distribution's argument, not its site.

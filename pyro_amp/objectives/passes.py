@@ -1,4 +1,4 @@
-"""One forward and backward pass of a loss. The same code runs ordinarily and is recorded."""
+"""One forward and backward pass of a loss. The same code runs eagerly and is recorded."""
 
 import math
 from collections.abc import Callable, Iterator

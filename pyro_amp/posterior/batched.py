@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_amp._internal._upstream import UNSAFE_VIEW, set_vmap_warnings
 from pyro_amp._internal.nested import find, map_leaves
 from pyro_amp.jit.graph import Flags, Graph, Operation, Value
-from pyro_amp.jit.hazards import Disarmer, require
+from pyro_amp.jit.hazards import ArgumentSanitizer, require
 
 aten = torch.ops.aten
 # A block's tensors together hold at most about this many elements, unless one draw needs more.
@@ -105,8 +105,8 @@ class Batched:
         def one_draw(token: Tensor, rows: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             tensors = {value: rows.get(i, inputs[i]) for i, value in enumerate(self._graph.inputs)}
             for op in self._operations:
-                self._apply(op, tensors, token, disarm := Disarmer())
-                hazards.extend((op.func, flag, holds.all()) for flag, holds in disarm.conditions)
+                self._apply(op, tensors, token, sanitize := ArgumentSanitizer())
+                hazards.extend((op.func, flag, holds.all()) for flag, holds in sanitize.conditions)
             return [tensors[value] for value in self._results], [holds for *_, holds in hazards]
 
         set_vmap_warnings(False)  # Where it has no rule it loops, and asks for a bug report.
@@ -121,7 +121,7 @@ class Batched:
         return dict(zip(self._results, results))
 
     def _apply(
-        self, op: Operation, tensors: dict[Value, Tensor], token: Tensor, disarm: Disarmer
+        self, op: Operation, tensors: dict[Value, Tensor], token: Tensor, sanitize: ArgumentSanitizer
     ) -> None:
         def for_each_draw(tensor: Tensor) -> Tensor:
             return token.new_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -138,7 +138,7 @@ class Batched:
         kwargs = {key: map_leaves(Value, operand, item) for key, item in op.kwargs.items()}
         args = map_leaves(Value, operand, op.args)
         is_on_host = all(value.device.type == "cpu" for value in op.operands)
-        results: Any = func(*(args if is_on_host else disarm(func, args)), **kwargs)
+        results: Any = func(*(args if is_on_host else sanitize(func, args)), **kwargs)
         for value, tensor in zip(op.results, find(Tensor, [results])):
             if value.index in self._written and value.index in self._varying:
                 is_blank = func in (aten.empty.memory_format, aten.empty_strided.default)

@@ -19,7 +19,7 @@ class Predictive(pyro.infer.Predictive):
 
     Args:
         compile: True records the draw if there are enough draws to gain, or warns once and runs
-            it the ordinary way. "strict" always records, and raises `CompileError` if it cannot.
+            it eagerly. "strict" always records, and raises `CompileError` if it cannot.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Predictive(pyro.infer.Predictive):
         return arviz.dict_to_dataset(arrays, dims=dims)
 
     def _draws(self, draw: Draw) -> tuple[Trace, dict[str, Tensor]]:
-        """The trace of one ordinary draw, and all draws without Pyro's padding."""
+        """The trace of one eager draw, and all draws without Pyro's padding."""
         given = {name: torch.as_tensor(v).detach() for name, v in self.posterior_samples.items()}
         trace = draw.trace({name: draws[0] for name, draws in given.items()})
         examples = values_of(trace)

@@ -13,7 +13,7 @@ from pyro_amp.objectives.compiling import PYRO
 from pyro_amp.posterior.batched import Batched, block_size
 from pyro_amp.posterior.draw import Draw
 
-# Recording takes about as long as this many ordinary draws.
+# Recording takes about as long as this many eager draws.
 FEWEST_DRAWS = 40
 Block = dict[str, Tensor]
 _BRANCHES = (

@@ -83,7 +83,7 @@ class Engine:
             self.state.elbo.objective.expect(steps)
 
     def check(self, args: tuple, kwargs: dict) -> None:
-        """Compare a compiled step with an ordinary one, and change nothing."""
+        """Compare a compiled step with an eager one, and change nothing."""
         if isinstance(elbo := self.state.elbo, AmpELBO):
             call = elbo.call_type(elbo, *self.functions(), args, kwargs, self.picks_rows())
             elbo.objective.check(call)

@@ -56,7 +56,7 @@ def tier(request, monkeypatch):
 
 @pytest.fixture
 def no_checks(monkeypatch):
-    """A check is an ordinary step, with all its waits."""
+    """A check is an eager step, with all its waits."""
     monkeypatch.setattr(function, "FIRST_CHECK", 1000)
     monkeypatch.setattr(function, "CHECK_GROWTH", 1000)
 

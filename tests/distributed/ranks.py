@@ -568,7 +568,7 @@ class OwnELBO(Trace_ELBO):
         return super().loss_and_grads(*args)
 
 
-def fit_by_rows(kind, loader, cells, steps=7, kinds=None, how="ordinary", **options):
+def fit_by_rows(kind, loader, cells, steps=7, kinds=None, how="eager", **options):
     pyro.clear_param_store()
     elbo = AmpTraceELBO(compile=how == "compiled" and "strict")
     if how == "marks":  # Rows are not picked, so the gradient is dense and the plate marks them.
@@ -582,7 +582,7 @@ def fit_by_rows(kind, loader, cells, steps=7, kinds=None, how="ordinary", **opti
 def row_wise_replicas_follow_one_process(folder):
     size, y = td.get_world_size(), Y[:12]
     expected = fit_by_rows(SVI, Minibatches(y, batch_size=2 * size, shuffle=False), 12)
-    for how in ("ordinary", "compiled", "marks"):
+    for how in ("eager", "compiled", "marks"):
         loader = Minibatches(y, batch_size=2, shuffle=False)
         close(fit_by_rows(DistributedSVI, loader, 12, how=how), expected)
         # Row 1 has momentum, and then is in one rank's batch with a gradient of zero.
@@ -607,7 +607,7 @@ def row_wise_shards_follow_one_process_and_resume(folder):
     loader = Minibatches(Y[own], batch_size=2, shuffle=False)
     batches = [torch.cat(gathered(own[rows])) for rows, _ in loader]
     batches = [(rows, Y[rows]) for rows in batches]
-    for how, kinds in [("compiled", None), ("marks", None), ("ordinary", torch.tensor([1]))]:
+    for how, kinds in [("compiled", None), ("marks", None), ("eager", torch.tensor([1]))]:
         losses, whole = fit_by_rows(SVI, batches, 12, kinds=kinds)
         run = partial(fit_by_rows, ranks, loader, len(own), kinds=kinds, how=how)
         expected = run()

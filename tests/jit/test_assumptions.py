@@ -188,7 +188,7 @@ def test_many_batch_sizes_all_stay_compiled(no_inductor):
     assert follows_stock(lambda: model, data).compilations == 30
 
 
-def test_a_model_that_misses_all_the_time_ends_up_ordinary_with_one_warning(no_inductor):
+def test_a_model_that_misses_all_the_time_ends_up_eager_with_one_warning(no_inductor):
     def model(x):
         kept = x[torch.rand(len(x)) < torch.rand(())]
         pyro.factor("fit", -(pyro.param("w", torch.tensor(0.1)) - kept).square().sum() / 100)

@@ -1,4 +1,4 @@
-"""The compiled step computes what the ordinary one does."""
+"""The compiled step computes what the eager one does."""
 
 import math
 
@@ -205,7 +205,7 @@ class TestNonFinite:
         assert net[1].num_batches_tracked == 1 and net[1].running_mean.isfinite().all()
         assert math.isfinite(svi.step(x)) and svi.loss.__self__.compile_status.compiled
 
-    def test_with_validation_it_raises_as_the_ordinary_step_does(self):
+    def test_with_validation_it_raises_as_the_eager_step_does(self):
         svi, x, net, before = self.start()
         with pytest.raises(ValueError, match="site 'y'"):
             svi.step(x * math.nan)

@@ -225,7 +225,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_cannot_be_compiled_runs_the_ordinary_way(cause, no_inductor):
+def test_what_cannot_be_compiled_runs_the_eager_way(cause, no_inductor):
     def run(elbo):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
@@ -259,7 +259,7 @@ def test_what_no_guard_sees_is_caught_by_the_periodic_check(no_inductor, monkeyp
     assert losses[-1] == pytest.approx(Trace_ELBO().loss(model, no_guide))
 
 
-def test_a_step_that_keeps_changing_ends_up_ordinary(no_inductor):
+def test_a_step_that_keeps_changing_ends_up_eager(no_inductor):
     def model(value):
         pull(math.exp(value))
 

@@ -1,4 +1,4 @@
-"""Ordinary programs that a recording could get wrong. Each must follow stock Pyro, compiled."""
+"""Eager programs that a recording could get wrong. Each must follow stock Pyro, compiled."""
 
 import copy
 import functools

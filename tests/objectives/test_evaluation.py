@@ -12,7 +12,7 @@ from torch import nn
 
 import pyro_amp
 from pyro_amp import SVI, AmpLoss, AmpTraceELBO, PyroAmpWarning
-from pyro_amp.objectives.evaluation import ORDINARY_CALLS
+from pyro_amp.objectives.evaluation import EAGER_CALLS
 from tests.helpers import no_guide, store, values
 from tests.precision.test_loss_scale import problem
 from tests.zoo import ZOO, regression, regression_data
@@ -38,7 +38,7 @@ def test_evaluate_loss(name, make):
     def work(elbo):
         case = ZOO[name]()
         svi = infer.SVI(case.model, case.guide, pyro.optim.SGD({"lr": 1e-3}), elbo)
-        losses = [svi.evaluate_loss(*case.args) for _ in range(ORDINARY_CALLS + 3)]
+        losses = [svi.evaluate_loss(*case.args) for _ in range(EAGER_CALLS + 3)]
         assert all(param.grad is None for param in store().values())
         for param in store().values():
             param.data += 0.1
@@ -50,7 +50,7 @@ def test_evaluate_loss(name, make):
 
 def test_a_few_evaluations_record_nothing():
     elbo, guide, data = AmpTraceELBO(compile=True), AutoNormal(regression), regression_data()
-    for _ in range(ORDINARY_CALLS):
+    for _ in range(EAGER_CALLS):
         elbo.loss(regression, guide, *data)
     assert elbo.compile_status.compilations == 0
 
@@ -89,9 +89,9 @@ def test_a_model_that_cannot_be_compiled_gives_one_warning():
     svi = SVI(model, no_guide, pyro_amp.optim.Adam({}), AmpTraceELBO(compile=True))
     with pytest.warns(PyroAmpWarning, match="random") as caught:
         losses = {
-            call() for _ in range(ORDINARY_CALLS + 2) for call in (svi.step, svi.evaluate_loss)
+            call() for _ in range(EAGER_CALLS + 2) for call in (svi.step, svi.evaluate_loss)
         }
-    assert len(caught) == 1 and len(losses) == 2 * (ORDINARY_CALLS + 2)
+    assert len(caught) == 1 and len(losses) == 2 * (EAGER_CALLS + 2)
 
 
 def test_evaluation_in_float16():
@@ -177,7 +177,7 @@ def test_second_derivatives_of_a_model_that_has_changed_are_refused():
         torch.autograd.grad(loss, store()["loc"], create_graph=True)
 
 
-def test_torch_func_runs_the_ordinary_way():
+def test_torch_func_runs_the_eager_way():
     def work(elbo):
         def loss(x):
             return elbo.differentiable_loss(curved, no_guide, x)

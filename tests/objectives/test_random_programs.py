@@ -208,7 +208,7 @@ def test_random_programs():
             found = train(program, pyro_amp.optim, runner, pyro_amp.AmpTraceELBO(compile=True))
         ours = [str(w.message) for w in caught if w.category is pyro_amp.PyroAmpWarning]
         tally[ours[0][:90] if ours else "compiled"] += 1
-        # Every other warning comes with ordinary steps, which must be right too.
+        # Every other warning comes with eager steps, which must be right too.
         if not any("no guard can see" in message for message in ours):
             torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4)
 

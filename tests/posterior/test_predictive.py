@@ -255,7 +255,7 @@ def test_noise_that_a_draw_uses_twice():
     assert draws["first"].equal(draws["again"]) and len(draws["first"].unique()) == 60
 
 
-def test_numpy_noise_runs_the_ordinary_way():
+def test_numpy_noise_runs_the_eager_way():
     def model():
         pyro.sample("z", dist.Normal(float(np.random.randn()), 0.001))
 

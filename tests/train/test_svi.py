@@ -241,7 +241,7 @@ def bytes_left_by(work):
 @pytest.mark.parametrize(
     "kind",
     [
-        "ordinary",
+        "eager",
         "c",
         pytest.param("inductor", marks=pytest.mark.inductor),
     ],
@@ -257,11 +257,11 @@ def test_memory_does_not_grow(kind, request):
                 pyro.clear_param_store()
             svi.step(torch.tensor(math.nan if step % 50 == 25 else 1.0))
 
-    if kind != "ordinary":
+    if kind != "eager":
         request.getfixturevalue(f"{kind}_backend")
     pyro.enable_validation(False)
-    svi = SVI(model, no_guide, Adam({}), elbo := AmpTraceELBO(compile=kind != "ordinary"))
+    svi = SVI(model, no_guide, Adam({}), elbo := AmpTraceELBO(compile=kind != "eager"))
     svi.step(torch.ones(()))
     in_python, in_torch = bytes_left_by(work)
     assert in_python < 300 * 100 and in_torch < 8 * 4000  # Those of the latest parameter.
-    assert svi.optim.skipped_steps == 18 and elbo.compile_status.compiled == (kind != "ordinary")
+    assert svi.optim.skipped_steps == 18 and elbo.compile_status.compiled == (kind != "eager")

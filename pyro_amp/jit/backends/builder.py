@@ -11,7 +11,7 @@ from torch import fx
 from pyro_amp._internal._upstream import INDEXING_BY_LIST
 from pyro_amp._internal.nested import map_leaves
 from pyro_amp.jit.graph import Check, Flags, Operation, Value
-from pyro_amp.jit.hazards import Disarmer
+from pyro_amp.jit.hazards import ArgumentSanitizer
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ class Builder:
         self.flags: Any = fx.Proxy(self.graph.placeholder("flags"), self._tracer)
         self.nodes = {value: self.graph.placeholder(f"x{i}") for i, value in enumerate(inputs)}
         self._may_queue = device.type != "mps"  # It would read the source later, perhaps freed.
-        self._disarm = Disarmer(self.proxy)
+        self._sanitize = ArgumentSanitizer(self.proxy)
         self._is_on_host: list[bool] = []  # For each of its conditions, whether it may be.
 
     def proxy(self, item: Any) -> Any:
@@ -33,10 +33,10 @@ class Builder:
 
     def prepared(self, op: Operation) -> Operation:
         """With harmless arguments, and no wait for what it takes from the host."""
-        args, kwargs = list(self._disarm(op.func, op.args)), op.kwargs
-        self._disarm.forget(op.writes)
+        args, kwargs = list(self._sanitize(op.func, op.args)), op.kwargs
+        self._sanitize.forget(op.writes)
         is_mixed = any(value.device != self.device for value in op.operands)
-        self._is_on_host += [is_mixed] * (len(self._disarm.conditions) - len(self._is_on_host))
+        self._is_on_host += [is_mixed] * (len(self._sanitize.conditions) - len(self._is_on_host))
         if (
             is_mixed
             and self.device.type != "cpu"
@@ -75,7 +75,7 @@ class Builder:
     def check(self, checks: Iterable[Check] = ()) -> None:
         """Add these to the flags, and whether any argument so far had to be made harmless."""
         found: dict[Flags, list] = defaultdict(list)
-        for (flag, holds), is_on_host in zip(self._disarm.conditions, self._is_on_host):
+        for (flag, holds), is_on_host in zip(self._sanitize.conditions, self._is_on_host):
             found[flag].append(self._sent(holds.all()) if is_on_host else holds.all())
         for check in checks:
             x, is_here = self.proxy(check.value), check.value.device == self.device

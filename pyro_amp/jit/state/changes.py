@@ -14,7 +14,7 @@ from pyro_amp.jit.state.snapshot import Snapshot
 
 class Changes(NamedTuple):
     writes: list[tuple[Link, Any]]  # Of tensors and plain values, which each run repeats.
-    scratch: list[Link]  # Where it leaves other objects, which only an ordinary run renews.
+    scratch: list[Link]  # Where it leaves other objects, which only an eager run renews.
     refusal: Refusal | None
     attached: list[Link]  # Where it leaves what may lead the user's `backward` to a parameter.
 

@@ -1,6 +1,6 @@
 """Handing a graph to Inductor.
 
-The draws, with whatever they depend on, run first, through torch's ordinary kernels. So a seed
+The draws, with whatever they depend on, run first, through torch's own kernels. So a seed
 gives the same noise compiled or not, and what is compiled is deterministic.
 """
 
