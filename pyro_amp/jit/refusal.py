@@ -11,10 +11,17 @@ class CompileError(RuntimeError):
 
 
 class Refusal(Exception):
-    """Not a RuntimeError, which Pyro's handlers would catch and reword."""
+    """Says why something cannot be compiled, what to do about it, and on which line.
 
-    def __init__(self, cause: str, fix: str, where: str | None = None) -> None:
+    It is no RuntimeError, which Pyro's handlers would catch and reword. A transient one, such as
+    an interrupted compiler, is worth another try.
+    """
+
+    def __init__(
+        self, cause: str, fix: str, where: str | None = None, *, is_transient: bool = False
+    ) -> None:
         super().__init__(cause, fix, where)
+        self.is_transient = is_transient
 
     def __str__(self) -> str:
         cause, fix, where = self.args
