@@ -104,6 +104,14 @@ NormBase = _private("nn.modules.batchnorm._NormBase", nn.Module)
 INDEXING_BY_LIST = ("index", "index_put", "_index_put_impl")
 
 
+INDEX_WRITES = frozenset(
+    getattr(torch.ops.aten, name).default
+    for name in ("index_put", "index_put_", "_index_put_impl_")
+)
+# The modules through which a call of a tensor's method passes on its way to a function mode.
+FORWARDERS = ("torch.overrides", "torch._tensor")
+OpOverload = torch._ops.OpOverload
+
 # Without one of these a recording fails, and the step runs eagerly.
 _for_recording = partial(_private, instead=object, effect="some steps cannot be compiled")
 _DispatchMode: Any = _for_recording("utils._python_dispatch.TorchDispatchMode")
@@ -229,6 +237,14 @@ any_autocast_enabled = _private(
 )
 
 
+# The hooks that torch runs around every module.
+GLOBAL_MODULE_HOOKS = [
+    _private(f"nn.modules.module._global_{kind}_hooks", {})
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
+function_mode_count = _private("_C._len_torch_function_stack", lambda: 1)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Hooks are the user's code, and must not be shown low-precision values."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
@@ -256,6 +272,8 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
+# Changes whenever the dict does, and takes no longer for a large one.
+dict_version = _private("_C._dynamo.guards.dict_version", lambda namespace: object())
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 
 
@@ -319,6 +337,10 @@ def wrap_checkpoint_recomputes(
     for owner, attribute in places:
         setattr(owner, attribute, wrap(getattr(owner, attribute)))
     return bool(places)
+
+
+# Both of the store's dicts, in one call of C.
+store_tables = partial(attrgetter("_params", "_constraints"), pyro.get_param_store())
 
 
 def stored_params() -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import time
 import uuid
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 StrPath = str | os.PathLike[str]
+MapLocation = str | torch.device | dict[str, str] | Callable | None
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, Counter)
 
 
@@ -89,7 +90,7 @@ def _partial_file(path: StrPath, stale_after: float) -> Iterator[Path]:
             partial.unlink()
 
 
-def load_safely(path: StrPath, map_location: Any = None, weights_only: bool = True) -> Any:
+def load_safely(path: StrPath, map_location: MapLocation = None, weights_only: bool = True) -> Any:
     with open(path, "rb") as file:
         try:
             if zipfile.is_zipfile(file):  # torch.load does not look at the checksums.

@@ -1,16 +1,18 @@
 """Combining the ranks' gradients, in name order."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
 from pyro_amp._internal._upstream import foreach_copy, foreach_mul, subsample_marks
 from pyro_amp._internal.finite import all_finite, one
 from pyro_amp.distributed.layout import Layout
 from pyro_amp.optim.row_wise import row_gradient
-from pyro_amp.train.engine import Engine
+from pyro_amp.optim.state import has_momentum
 from pyro_amp.train.group import Group
 from pyro_amp.train.messages import Message
 
@@ -21,14 +23,15 @@ class _Usage(NamedTuple):
     used: float
     dense: float
     sparse: float
-    coasting: float
+    with_momentum: float
 
 
 class Reduction:
     """Writes a step's gradients into a message, and puts the sum over the ranks in their place."""
 
-    def __init__(self, group: Group, layout: Layout, engine: Engine) -> None:
-        self._group, self._layout, self._engine = group, layout, engine
+    def __init__(self, group: Group, layout: Layout, optim: Callable[[], PyroOptim]) -> None:
+        self._group, self._layout = group, layout
+        self._optim = optim  # Gives the present one.
         self.norms: list[nn.Module] = []  # Their running statistics are averaged.
         self._by_rows: list[str] = []  # Global parameters whose last gradients were sparse.
 
@@ -37,14 +40,15 @@ class Reduction:
 
     @property
     def _is_row_wise(self) -> bool:
-        return getattr(self._engine.parts.optim, "row_wise", False)
+        return getattr(self._optim(), "row_wise", False)
 
     def _is_sent(self, name: str) -> bool:
         return name not in self._layout.local_axes and name not in self._by_rows
 
     def write(self, used: dict[str, Tensor], are_finite: bool, numbers: tuple = ()) -> Message:
-        """Gradients that stay behind add a number that is finite if they are."""
+        """This rank's message. Unsent gradients add a number that is finite if they are."""
         counts: list[int] = []
+        optim_objs = self._optim().optim_objs
         tensors, witness = [], one(self._group.device)
         for name, param in self._layout.params.items():
             if not param.requires_grad:
@@ -54,7 +58,7 @@ class Reduction:
                 param.grad = None if param.grad is None else row_gradient(param, {})
                 marks.clear()
             if (grad := param.grad) is None:
-                counts += name in used, False, False, self._engine.has_momentum(param)
+                counts += name in used, False, False, has_momentum(param, optim_objs.get(param))
             else:
                 counts += name in used, not grad.is_sparse, grad.is_sparse, False
             if self._is_sent(name):
@@ -87,7 +91,7 @@ class Reduction:
                 param.grad = _sum_rows(group, name, param) * factor
             elif param.grad is None and name in sparse:
                 param.grad = _no_rows(param)
-            elif param.grad is None and (ranks.dense or (ranks.used and ranks.coasting)):
+            elif param.grad is None and (ranks.dense or (ranks.used and ranks.with_momentum)):
                 param.grad = torch.zeros_like(param)
             if self._is_sent(name):
                 summed = next(sums)

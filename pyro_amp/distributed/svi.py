@@ -1,11 +1,12 @@
 """`DistributedSVI`."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
+import torch
+from pyro.infer import ELBO
 from pyro.optim import PyroOptim
 
-from pyro_amp.distributed.engine import DistributedEngine
+from pyro_amp.distributed.stepper import DistributedStepper
 from pyro_amp.train.group import Group
 from pyro_amp.train.svi import SVI
 
@@ -30,12 +31,12 @@ class DistributedSVI(SVI):
         model: Callable,
         guide: Callable,
         optim: PyroOptim,
-        loss: Any,
+        loss: ELBO | Callable,
         *,
         shard_plate: str | None = None,
         local_params: Collection[str] = (),
-        group: Any = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(model, guide, optim, loss)
         names = (local_params,) if isinstance(local_params, str) else tuple(local_params)
-        self._engine = DistributedEngine(self._engine.state, Group.of(group), shard_plate, names)
+        self._stepper = DistributedStepper(self._stepper.state, Group.of(group), shard_plate, names)

@@ -1,20 +1,24 @@
 """A compiler for functions of tensors. It knows nothing of Pyro. See docs/architecture.md."""
 
+from pyro_amp.jit.budget import Mode
 from pyro_amp.jit.devices import as_on_the_cpu
-from pyro_amp.jit.effects import Applied, Effect
-from pyro_amp.jit.function import CompileStatus, Jit, Then
-from pyro_amp.jit.recording import Host, is_recording
+from pyro_amp.jit.effects import Effect
+from pyro_amp.jit.function import CompileStatus, Jit, check_mode
+from pyro_amp.jit.host import Host
+from pyro_amp.jit.program import Feed
+from pyro_amp.jit.recorder import is_recording
 from pyro_amp.jit.refusal import CompileError, Refusal
 
 __all__ = [
-    "Applied",
-    "Effect",
-    "Then",
     "CompileError",
     "CompileStatus",
+    "Effect",
+    "Feed",
     "Host",
     "Jit",
+    "Mode",
     "Refusal",
     "as_on_the_cpu",
+    "check_mode",
     "is_recording",
 ]

@@ -1,5 +1,6 @@
 """Calls that reach a tensor's values or memory without passing through the recorder."""
 
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any
 
@@ -21,38 +22,14 @@ _FILLED = {torch.full: 1, torch.full_like: 1, Tensor.new_full: 2}  # The positio
 # These do the same for a tensor without dimensions as for a number.
 _ARITHMETIC = {
     *(prefix + name for name in ("add", "sub", "mul", "div", "truediv", "pow") for prefix in "ri"),
-    *[
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "true_divide",
-        "pow",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "lerp",
-    ],
-    *[
-        "clamp",
-        "clamp_min",
-        "clamp_max",
-        "clip",
-        "where",
-        "fill",
-        "masked_fill",
-        "broadcast_tensors",
-    ],
+    *"add sub mul div truediv true_divide pow lt le gt ge eq ne lerp".split(),
+    *"clamp clamp_min clamp_max clip where fill masked_fill broadcast_tensors".split(),
 }
-_DATA: Any = Tensor.data
+_DATA = Tensor.data
 
 
 class Escapes(TorchFunctionMode):
-    """Puts them in a form that can be recorded, or refuses them."""
+    """Puts such calls in a form that can be recorded, or refuses them."""
 
     def __init__(self, recorder: Recorder, arithmetic: Arithmetic) -> None:
         super().__init__()
@@ -60,7 +37,9 @@ class Escapes(TorchFunctionMode):
         # For each `tensor.data = ...`: the tensor, its old data, and its new.
         self.assignments: dict[int, tuple[Tensor, Tensor, Value]] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         kwargs, recorder = kwargs or {}, self._recorder
         if recorder.is_paused:
             return func(*args, **kwargs)
@@ -90,14 +69,14 @@ class Escapes(TorchFunctionMode):
             if classes > 0:  # It would read the least and the greatest index.
                 recorder.check((args[0] >= 0) & (args[0] < classes), True)
                 return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
-        if func is Tensor.backward and not kwargs.get("inputs"):
+        if func in (Tensor.backward, torch.autograd.backward) and not kwargs.get("inputs"):
             return self._backward(args[0], **kwargs)
         if getattr(func, "__self__", None) is _DATA:
             return self._data(func, *args)
         return func(*args, **kwargs)
 
-    def _index(self, tensor: Tensor, index: Any) -> Tensor:
-        """torch would read an index without dimensions into Python."""
+    def _index(self, tensor: Tensor, index: object) -> Tensor:
+        """Index by single numbers in tensors, which torch would read into Python."""
         items = list(index) if type(index) is tuple else [index]
         kinds = {item.dtype for item in items if isinstance(item, Tensor)}
         is_simple = all(
@@ -115,13 +94,15 @@ class Escapes(TorchFunctionMode):
                 tensor, items[position] = tensor.index_select(dim, row[None].to(tensor.device)), 0
         return tensor[tuple(items)]
 
-    def _backward(self, output: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
-        """Given an edge and not a tensor, torch leaves this mode on for custom backward code."""
-        edge = get_gradient_edge(output)
+    def _backward(self, outputs: Tensor | tuple[Tensor, ...], **options: Any) -> None:
+        """Run backward from edges, for which torch leaves this mode on in custom backward code."""
+        edges = list(map(get_gradient_edge, find(Tensor, [outputs])))
+        if "gradient" in options:
+            options["grad_tensors"] = [options.pop("gradient")]
         with self:
-            torch.autograd.backward([edge], [gradient], **options)
+            torch.autograd.backward(edges, **options)
 
-    def _data(self, func: Any, tensor: Tensor, new: Tensor | None = None) -> Tensor | None:
+    def _data(self, func: Callable, tensor: Tensor, new: Tensor | None = None) -> Tensor | None:
         recorder, value = self._recorder, self._recorder.value(tensor)
         if new is None:
             recorder.alias(data := func(tensor), value)
@@ -135,18 +116,18 @@ class Escapes(TorchFunctionMode):
         recorder.alias(tensor, recorder.value(new))
         return None
 
-    def _construct(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor:
+    def _construct(self, func: Callable, args: tuple, kwargs: dict) -> Tensor:
         """`torch.tensor([a, b])` of tensors or changing numbers, as a stack."""
         data = args[-1] if args else None
         if isinstance(data, Tensor) or not (find(Number, [data]) or find(Tensor, [data])):
             return func(*args, **{key: pinned(item) for key, item in kwargs.items()})
 
-        def plain(item: Any) -> Any:
+        def plain(item: object) -> object:
             if isinstance(item, list | tuple):
                 return [plain(part) for part in item]
             return item.value if type(item) is Number else item
 
-        def stacked(item: Any) -> Tensor:
+        def stacked(item: object) -> Tensor:
             if isinstance(item, list | tuple):
                 return torch.stack([stacked(part) for part in item])
             item = as_tensor(item) if type(item) is Number else item
@@ -156,7 +137,7 @@ class Escapes(TorchFunctionMode):
             like = func(*args[:-1], plain(data), **kwargs)
         return stacked(data).clone().requires_grad_(like.requires_grad)
 
-    def _with_numbers(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _with_numbers(self, func: Callable, args: tuple, kwargs: dict) -> object:
         position = _FILLED.get(func, len(args))
         if position < len(args) and not find(Number, (args[:position], *kwargs.values())):
             blank = func(*args[:position], args[position].value * 0, **kwargs)
@@ -168,7 +149,7 @@ class Escapes(TorchFunctionMode):
         if name in _ARITHMETIC and kwargs.keys() <= {"min", "max"}:
             like = tensors[0] if tensors else torch.empty(())
 
-            def converted(item: Any) -> Any:
+            def converted(item: object) -> object:
                 if not is_number(item):
                     return item
                 is_number_type = name != "broadcast_tensors"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find
 
 
@@ -46,9 +47,9 @@ class Value:
 class Operation(NamedTuple):
     """One call of an ATen operator, with a `Value` in place of each tensor."""
 
-    func: Any
+    func: OpOverload
     args: tuple
-    kwargs: dict[str, Any]
+    kwargs: dict
     result: Any
     writes: frozenset[int] = frozenset()  # The memories that it changes in place.
     is_random: bool = False
@@ -113,6 +114,11 @@ class Graph:
         """The positions of the inputs that `operations` change."""
         memories = {memory for op in self.operations for memory in op.writes}
         return [i for i, value in enumerate(self.inputs) if value.memory in memories]
+
+    @cached_property
+    def mean_result_size(self) -> float:
+        sizes = [value.size for op in self.operations for value in op.results]
+        return sum(sizes) / max(len(sizes), 1)
 
     @cached_property
     def device(self) -> torch.device:

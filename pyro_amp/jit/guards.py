@@ -6,32 +6,35 @@ small model's whole step. Only numbered names and the `repr` of keys enter their
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from itertools import chain
 from operator import attrgetter, itemgetter
 from types import MethodType
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.memory import writes_to_shared_memory
 from pyro_amp.jit import structure
+from pyro_amp.jit.host import Host
 from pyro_amp.jit.numbers import Arithmetic, Term, wide_dtype
-from pyro_amp.jit.recording import Host, Recording
+from pyro_amp.jit.recording import Recording
 from pyro_amp.jit.state.changes import same_contents
-from pyro_amp.jit.state.links import FIELD, PLAIN, same_value
+from pyro_amp.jit.state.libraries import LibraryState
+from pyro_amp.jit.state.links import FIELD, MISSING, PLAIN, Link, same_value
 from pyro_amp.jit.state.snapshot import referents
 
 
 class _Source:
-    """A function that returns None unless all its requirements hold."""
+    """Writes a function that returns None unless all its requirements hold."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._namespace: dict[str, Any] = {}
+        self._namespace: dict[str, object] = {}
         self._constants: dict[int, str] = {}
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         name = self._constants.setdefault(id(value), f"c{len(self._constants)}")
         self._namespace[name] = value
         return name
@@ -47,10 +50,10 @@ class _Source:
     def require(self, condition: str) -> None:
         self._lines.append(f"if not ({condition}): return None")
 
-    def equal(self, expression: str, value: Any) -> None:
+    def equal(self, expression: str, value: object) -> None:
         self.require(f"{expression} == {self.constant(value)}")
 
-    def same(self, expression: str, value: Any) -> None:
+    def same(self, expression: str, value: object) -> None:
         pinned = self.constant(value)
         if isinstance(value, PLAIN):
             self.require(f"{expression} is {pinned} or {self.call(same_value, pinned, expression)}")
@@ -83,40 +86,73 @@ def _write_arithmetic(arithmetic: Arithmetic, terms: list[Term]) -> Callable[[li
     return source.finish("numbers", f"[{', '.join(names[term] for term in terms)}]")
 
 
-def _is_equal_only_if_alike(value: Any) -> bool:
+def _is_equal_only_if_alike(value: object) -> bool:
     is_empty = type(value) in (dict, OrderedDict, set) and not value
     return is_empty or type(value) in (bool, str) or type(value).__eq__ is object.__eq__
 
 
+def _torch_settings() -> tuple:
+    """What changes a call from outside, beyond the modules and classes that it uses."""
+    device = upstream.function_mode_count() and torch.get_default_device()
+    hooks = any(upstream.GLOBAL_MODULE_HOOKS) and [
+        key
+        for table in upstream.GLOBAL_MODULE_HOOKS
+        for key, hook in table.items()
+        if not str(getattr(hook, "__module__", None)).startswith("pyro_amp.")
+    ]
+    return torch.get_default_dtype(), torch.get_num_threads(), device, hooks or None
+
+
 class Guard:
-    """From a call's arguments to the graph's inputs, or to None if the graph is out of date."""
+    """Tells whether a graph is still up to date, and if so, fetches its inputs."""
 
-    def __init__(self, args: tuple, recording: Recording, host: Host) -> None:
-        sources = recording.sources
-        self.number_sources = recording.arithmetic.sources
+    def __init__(
+        self, args: tuple, recording: Recording, host: Host, libraries: LibraryState
+    ) -> None:
+        sources, arithmetic = recording.sources, recording.arithmetic
+        self._paths = [source if isinstance(source, str) else None for source in sources]
+        self.number_sources = arithmetic.sources
         self.number_positions = [i for i, source in enumerate(sources) if isinstance(source, Term)]
-        terms = [sources[position] for position in self.number_positions]
-        self.number_dtypes = [
-            wide_dtype(recording.arithmetic.calculations[t].result) for t in terms
-        ]
-        # The first gives the tensors and the changing numbers; the second, the numbers' inputs.
-        self.fetch: Callable = _StateWriter(recording).write(args, host)
-        self.calculate = _write_arithmetic(recording.arithmetic, terms)
+        terms = [source for source in sources if isinstance(source, Term)]
+        self.number_dtypes = [wide_dtype(arithmetic.calculations[term].result) for term in terms]
+        self.calculate = _write_arithmetic(arithmetic, terms)  # From numbers to their inputs.
+        # Gives the tensors, and if there are changing numbers, those too.
+        self._fetch = _StateWriter(recording).write(args, host, libraries)
+        self.inputs_for: Callable[[tuple], list[Tensor] | None]
+        self.inputs_for = self._inputs_with_numbers if self.number_sources else self._fetch
 
-    def __call__(self, args: tuple) -> list[Tensor] | None:
-        if (found := self.fetch(args)) is None:
+    def _inputs_with_numbers(self, args: tuple) -> list[Tensor] | None:
+        if (found := self._fetch(args)) is None:
             return None
         inputs, changing = found
-        if not changing and not self.number_positions:
-            return inputs
         if (numbers := self.calculate(changing)) is None:
             return None
         for position, number, dtype in zip(self.number_positions, numbers, self.number_dtypes):
             inputs[position] = torch.scalar_tensor(number, dtype=dtype, device="cpu")
         return inputs
 
+    def numbers_for(self, args: tuple) -> list[float]:
+        """The values of `number_sources`, for arguments that pass."""
+        return self._fetch(args)[1]
+
+    def positions_of(self, path: str) -> list[int]:
+        """Which inputs the argument at `path` is."""
+        return [position for position, own in enumerate(self._paths) if own == path]
+
+    def try_replacing(self, replaced: dict[int, Tensor], args: tuple) -> bool:
+        """Expect new parameters in place of those with these ids, if `args` then pass."""
+        constants = self._fetch.__globals__
+        earlier = {name: value for name, value in constants.items() if id(value) in replaced}
+        constants.update({name: replaced[id(value)] for name, value in earlier.items()})
+        if earlier and self.inputs_for(args) is not None:
+            return True
+        constants.update(earlier)
+        return False
+
 
 class _StateWriter(_Source):
+    """Writes the test of the arguments, and of all Python state that a recording read."""
+
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
@@ -124,12 +160,19 @@ class _StateWriter(_Source):
         self._tables: dict[int, str] = {}
         self._names: dict[Hashable, str] = {}  # By path or address, or for a tensor, its id.
         self._kinds: dict[str, tuple[Tensor, str]] = {}  # Conditions on tensors, not yet written.
+        self._first_names: dict[int, str] = {}  # Of each tensor that is read, by its id.
+        links = recording.snapshot.links.values()
+        self._holders = {id(link.holder) for link, _ in links if isinstance(link.holder, Tensor)}
 
-    def write(self, args: tuple, host: Host) -> Callable[[tuple], tuple[list, list] | None]:
+    def write(self, args: tuple, host: Host, libraries: LibraryState) -> Callable:
         self._arguments(args)
-        self._require_kinds()  # Variants mostly differ in these, so they come early.
-        for settings in (host.settings, torch.get_default_dtype, torch.get_num_threads):
-            self.equal(self.call(settings), settings())
+        for setting in (*host.settings, _torch_settings):
+            self.equal(self.call(setting), setting())
+        versions = (
+            f"[*map({self.constant(upstream.dict_version)}, {self.constant(libraries.namespaces)})]"
+        )
+        is_unchanged = self.call(libraries.is_unchanged)
+        self.require(f"{versions} == {self.constant(libraries.versions)} or {is_unchanged}")
         tables = self.fetch(self.call(host.tables))
         for index, table in enumerate(host.tables()):
             # Another dict with the same contents will do.
@@ -144,21 +187,25 @@ class _StateWriter(_Source):
                 source = id(source)
             tensors.append("None" if isinstance(source, Term) else self._names[source])
         self._require_kinds()
+        inputs = self.fetch(f"[{', '.join(tensors)}]")
+        if written := self._recording.graph.written_inputs:
+            dense = [position for position, name in enumerate(tensors) if name != "None"]
+            given = f"[{', '.join(tensors[position] for position in dense)}]"
+            positions = self.constant([dense.index(position) for position in written])
+            self.require(f"not {self.call(writes_to_shared_memory, given, positions)}")
         numbers = [self._names[source] for source in self._recording.arithmetic.sources]
-        return self.finish("args", f"[{', '.join(tensors)}], [{', '.join(numbers)}]")
+        return self.finish("args", f"{inputs}, [{', '.join(numbers)}]" if numbers else inputs)
 
     def _arguments(self, args: tuple) -> None:
-        branches: list[tuple[str, Any]] = []
+        branches: list[tuple[str, object]] = []
         given = structure.leaves("args", args, lambda *branch: branches.append(branch))
         for path, value in given.items():  # So that most other variants are out after one line.
             if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and value.dim():
                 self.equal(f"{path}.shape", value.shape)
                 break
         for path, value in given.items():
-            is_data = isinstance(value, Tensor) and not value.requires_grad
-            self._value(
-                path, value, path if is_data or not isinstance(value, Tensor) else id(value)
-            )
+            is_itself = isinstance(value, Tensor) and path not in self._inputs
+            self._value(path, value, id(value) if is_itself else path)
         for path, value in branches:
             self.same(f"type({path})", type(value))
             if isinstance(value, list | tuple):
@@ -169,19 +216,24 @@ class _StateWriter(_Source):
 
     def _state(self) -> None:
         recording, snapshot = self._recording, self._recording.snapshot
-        fields: dict[int, tuple[Any, dict]] = {}
+        fields: dict[int, tuple[object, dict]] = {}
         written = {link.address for link, _ in recording.writes}
         for address, (link, value) in snapshot.links.items():
-            is_unread = id(value) not in snapshot.touched and not isinstance(
-                value, (Tensor, *PLAIN)
-            )
+            is_leaf = isinstance(value, (Tensor, *PLAIN)) or value is MISSING
+            is_unread = not is_leaf and id(value) not in snapshot.touched
             if address in recording.scratch or (address in written and is_unread):
                 continue
             holder = self._tables.get(id(link.holder)) or self.constant(link.holder)
             expression = link.form.format(holder, self.constant(link.key))
-            if isinstance(value, Tensor):
+            if value is MISSING:
+                self._absent(link, holder)
+            elif isinstance(value, Tensor):
                 self._tensor(expression, value, id(value), address in written)
-            elif link.form == FIELD and _is_equal_only_if_alike(value):
+            elif (
+                link.form == FIELD
+                and _is_equal_only_if_alike(value)
+                and id(link.holder) not in self._holders
+            ):
                 fields.setdefault(id(link.holder), (link.holder, {}))[1][link.key] = value
             elif not link.is_fixed:
                 self._value(expression, value, address)
@@ -207,7 +259,13 @@ class _StateWriter(_Source):
             self.constant(held)  # Alive, so that their ids stay theirs.
             self.equal(self.call(referents, self.constant(function)), set(map(id, held)))
 
-    def _value(self, expression: str, value: Any, source: Hashable) -> None:
+    def _absent(self, link: Link, holder: str) -> None:
+        if type(link.holder) is dict:
+            self.require(f"{self.constant(link.key)} not in {holder}")
+        else:
+            self.same(self.call(link.read), MISSING)
+
+    def _value(self, expression: str, value: object, source: Hashable) -> None:
         if isinstance(value, Tensor):
             self._tensor(expression, value, source)
         elif source in self._recording.arithmetic.sources:
@@ -226,35 +284,46 @@ class _StateWriter(_Source):
             self.same(expression, value)
 
     def _tensor(
-        self, expression: str, value: Tensor, source: Any, is_written: bool = False
+        self, expression: str, value: Tensor, source: Hashable, is_written: bool = False
     ) -> None:
-        """Any tensor of the same kind will do, except where a gradient must find this one."""
+        """Any tensor of the same kind will do, unless it gets a gradient or has attributes."""
         is_input = source in self._inputs
-        if source in self._names and (is_input or not is_written):
-            self.require(f"{expression} is {self._names[source]}")
+        is_read = is_input or not is_written
+        if is_read and (known := self._first_names.get(id(value))):
+            self.require(f"{expression} is {known}")
+            self._names.setdefault(source, known)
             return
         name = self.fetch(expression)
-        if is_input or not is_written:
-            self._names[source] = name
+        if is_read:
+            self._names[source] = self._first_names[id(value)] = name
         is_parameter = value.requires_grad and value.is_leaf
-        self.same(*((name, value) if is_parameter else (f"type({name})", type(value))))
+        is_pinned = is_parameter or id(value) in self._holders
+        self.same(*((name, value) if is_pinned else (f"type({name})", type(value))))
         if torch.nn.parameter.is_lazy(value):
             return
         if is_parameter:
             for kind, hooks in zip(upstream.GRADIENT_HOOKS, upstream.gradient_hooks(value)):
                 self.require(f"{'' if hooks else 'not '}{name}.{kind}")
         traits = ["shape", "dtype", "is_cpu" if value.is_cpu else "device"]
-        if is_input or (value.is_leaf and not is_written):
+        if is_read and (value.is_leaf or is_input):
             traits.append("requires_grad")
         getter = attrgetter(*traits)
         condition = f"{self.call(getter, name)} == {self.constant(getter(value))}"
-        if is_input and value.dim():
+        if is_read and value.layout is torch.strided and not value.is_nested and value.dim():
             condition += f" and {name}.stride() == {self.constant(value.stride())}"
         self._kinds[name] = value, condition
 
     def _require_kinds(self) -> None:
-        if self._kinds:
-            tensors, conditions = zip(*self._kinds.values())
-            are_alike = self.call(upstream.likeness_test(list(tensors)), *self._kinds)
-            self.require(f"{are_alike} or {' and '.join(conditions)}")
-            self._kinds = {}
+        """Also that tensors which were not one and the same have not become so."""
+        if not self._kinds:
+            return
+        tensors, conditions = zip(*self._kinds.values())
+        are_alike = self.call(upstream.likeness_test(list(tensors)), *self._kinds)
+        read = ", ".join(self._first_names.values())
+        are_distinct = f"len(set(map(id, [{read}]))) == {len(self._first_names)}"
+        self.require(f"{are_alike} or {' and '.join(conditions)} and {are_distinct}")
+        snapshot = self._recording.snapshot
+        if snapshot.tensor_names:  # An attribute that was asked for may appear on any of them.
+            plain = [n for key, n in self._first_names.items() if key not in self._holders]
+            keys = self.call(chain, f"*map(vars, [{', '.join(plain)}])")
+            self.require(self.call(snapshot.tensor_names.isdisjoint, keys))

@@ -8,24 +8,25 @@ import math
 import operator
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_amp.jit.recorder import Recorder
+from pyro_amp.jit.state.links import Link
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, float | int | np.floating | np.integer) and not isinstance(value, bool)
 
 
-def is_float(value: Any) -> bool:
+def is_float(value: object) -> bool:
     return isinstance(value, float | np.floating)
 
 
-def wide_dtype(value: Any) -> torch.dtype:
+def wide_dtype(value: float) -> torch.dtype:
     return torch.float64 if is_float(value) else torch.int64
 
 
@@ -36,7 +37,7 @@ class Term(int):
 class Calculation(NamedTuple):
     function: Callable | None  # None reads the next of the sources.
     operands: tuple
-    result: Any
+    result: float
     must_repeat: bool  # Whether Python was shown the result. Otherwise only its type matters.
 
 
@@ -46,25 +47,25 @@ class Arithmetic:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder: Recorder | None = recorder  # Until the run is over.
         self.sources: list[Hashable] = []  # Paths of arguments, and addresses.
-        self.links: dict[Hashable, Any] = {}  # For each of those addresses.
+        self.links: dict[Hashable, Link] = {}  # For each of those addresses.
         self.calculations: list[Calculation] = []
         self.inputs: dict[Term, Tensor] = {}
 
-    def variable(self, source: Hashable, value: Any) -> "Number":
+    def variable(self, source: Hashable, value: float) -> "Number":
         self.sources.append(source)
         return Number(value, self, self.note(None, (), value, False))
 
-    def note(self, function: Callable | None, operands: tuple, result: Any, shown: bool) -> Term:
+    def note(self, function: Callable | None, operands: tuple, result: float, shown: bool) -> Term:
         self.calculations.append(Calculation(function, operands, result, shown))
         return Term(len(self.calculations) - 1)
 
 
 class Number:
-    """`origin` is a term of the host's arithmetic, or the float64 tensor that was read."""
+    """A stand-in. `origin` is a term of the arithmetic, or the float64 tensor that was read."""
 
     __slots__ = ("arithmetic", "origin", "value")
 
-    def __init__(self, value: Any, arithmetic: Arithmetic, origin: Term | Tensor) -> None:
+    def __init__(self, value: float, arithmetic: Arithmetic, origin: Term | Tensor) -> None:
         self.value, self.arithmetic, self.origin = value, arithmetic, origin
 
     @property  # type: ignore[misc]
@@ -77,11 +78,18 @@ class Number:
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.asarray(pinned(self), *args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> object:
+        if method == "__call__" and not kwargs:
+            return _apply(ufunc, False, *args)
+        return getattr(ufunc, method)(*pinned(args), **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         return type(self.value), (pinned(self),)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         """Its presence makes torch accept us. While recording, `Escapes` comes first."""
         return func(*map(pinned, args), **{key: pinned(v) for key, v in (kwargs or {}).items()})
 
@@ -133,8 +141,19 @@ def _apply(function: Callable, is_shown: bool, *operands: Any) -> Any:
     return result if is_shown else Number(result, arithmetic, term)
 
 
+def taking_stand_ins(function: Callable) -> Callable:
+    """A function of `math` as one that gives a stand-in for a stand-in."""
+
+    def wrapper(*operands: object, **options: object) -> object:
+        if options or Number not in map(type, operands):
+            return function(*operands, **options)
+        return _apply(function, False, *operands)
+
+    return wrapper
+
+
 def _define(name: str, function: Callable, is_shown: bool, is_reflected: bool = False) -> None:
-    def method(*operands: Any) -> Any:
+    def method(*operands: object) -> object:
         return _apply(function, is_shown, *(operands[::-1] if is_reflected else operands))
 
     setattr(Number, f"__{name}__", method)
@@ -150,7 +169,7 @@ for _name in [*_BINARY, *_BITWISE]:
     _define(f"r{_name}", getattr(operator, f"__{_name}__"), False, is_reflected=True)
 for _name in [*_UNARY, "invert", *_COMPARISONS]:
     _define(_name, getattr(operator, _name), _name in _COMPARISONS)
-_function: Any
+_function: Callable
 for _function in (round, math.floor, math.ceil, math.trunc):
     _define(_function.__name__, _function, False)
 for _function in (bool, int, float, complex, hash, repr, str, format, divmod, operator.index):

@@ -1,98 +1,119 @@
-"""One variant of a compiled function: its graph, its guard, and what it writes in Python."""
+"""One variant of a compiled function: its guard, its graph, and what it writes in Python."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_amp._internal import random_state
-from pyro_amp._internal._upstream import set_grad_enabled
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
 from pyro_amp.jit.assumptions import EarlyTest, early_test
-from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.effects import Effect, Extension
-from pyro_amp.jit.graph import Graph
+from pyro_amp.jit.backends.base import run
+from pyro_amp.jit.effects import Effect, with_effect
 from pyro_amp.jit.guards import Guard
+from pyro_amp.jit.host import Host
 from pyro_amp.jit.numbers import is_number
-from pyro_amp.jit.recording import Host, Recording
+from pyro_amp.jit.recording import Recording
+from pyro_amp.jit.state.libraries import LibraryState
 from pyro_amp.jit.state.links import same_value
+from pyro_amp.jit.tiers import Code, Tier
 
 
-def run(code: Executable, graph: Graph, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
-    """The flags and the outputs. A flagged run leaves inputs and random state as they were."""
-    start, was_enabled = random_state.torch_state(), torch.is_grad_enabled()
-    set_grad_enabled(False)
-    try:
-        originals = [(inputs[i], inputs[i].clone()) for i in graph.written_inputs]
-        flags, outputs = code.run(inputs)
-        if flags:
-            random_state.set_torch_state(start)
-            for tensor, original in originals:
-                tensor.copy_(original)
-    finally:
-        set_grad_enabled(was_enabled)
-    return flags, outputs
+class Feed:
+    """Stands among arguments for one that differs from call to call, and is known ahead.
+
+    `values` has a number for each call, or is a tensor with a row for each.
+    """
+
+    def __init__(self, values: Sequence | Tensor) -> None:
+        self.values = values
 
 
-def _filler(template: Any) -> Callable[[list], Any]:
+class _Joined(NamedTuple):
+    """An effect, and the inputs that it adds to the graph's."""
+
+    effect: Effect
+    inputs: list[Tensor]
+
+
+def _filler(template: object) -> Callable[[list], Any]:
     return structure.filler(template) or (lambda outputs: template)
 
 
 class Program:
-    def __init__(self, args: tuple, recording: Recording, host: Host) -> None:
-        self.graph, self.template = recording.graph, recording.result
-        self.guard, self.result = Guard(args, recording, host), _filler(recording.result)
-        self.result_size, snapshot = recording.result_size, recording.snapshot
+    """What one recording gives.
+
+    Attributes:
+        inputs_for: The guard: from a call's arguments to the graph's inputs, or to None.
+        template: The function's result, with a `Slot` in place of each tensor that it computes.
+        result: Fills that template from the graph's outputs.
+        can_repeat: Whether it can run again and again with no Python in between.
+    """
+
+    def __init__(
+        self, args: tuple, recording: Recording, host: Host, libraries: LibraryState, tier: Tier
+    ) -> None:
+        self.graph, self.tier, snapshot = tier.graph, tier, recording.snapshot
+        self._guard = Guard(args, recording, host, libraries)
+        self.inputs_for = self._guard.inputs_for
+        self.template, self.result = recording.result, _filler(recording.result)
+        self._result_size = recording.result_size
         self.writes = [(link, _filler(template)) for link, template in recording.writes]
         self.data_writes = recording.data_writes
-        self.scratch = recording.scratch & snapshot.used_by_user
-        self.objects_read = {
-            address
-            for address, (_, value) in snapshot.links.items()
-            if id(value) in snapshot.touched
-        } - recording.scratch
-        inputs = set(map(id, recording.sources))
-        carried = [snapshot.links[link.address][1] for link, _ in self.writes]
-        # Whether a call depends on what the one before it left in Python.
-        self.carries_state = any(is_number(old) or id(old) in inputs for old in carried)
         has_writes = self.writes or self.data_writes or self.graph.written_inputs
         self.can_repeat = not (has_writes or snapshot.reads_opaque)
-        sizes = [value.size for op in self.graph.operations for value in op.results]
-        self.elements_per_operation = sum(sizes) / max(len(sizes), 1)
-        self.looked_up = {id(value) for table in host.tables() for value in table.values()}
+        self.tables = [dict(table) for table in host.tables()]
         self._links = [(link, value) for link, value in snapshot.links.values() if is_number(value)]
         given = structure.leaves("args", args)
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
-        self._extension: tuple[Hashable, Extension] | None = None
-        self._early_test: EarlyTest | None = None
+        self.joined: _Joined | None = None
+        self.early_test: EarlyTest | None = None
         self.runs = self.misses = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
-    def extension(self, inputs: list[Tensor], effect: Effect) -> Extension:
-        if self._extension is None or self._extension[0] != effect.key:
-            extension = Extension(self.graph, self.result_size, inputs, effect)
-            self._extension = effect.key, extension
-        return self._extension[1]
+    def join(self, effect: Effect, inputs: list[Tensor]) -> _Joined:
+        """Get ready to run with this effect."""
+        known = {id(tensor): position for position, tensor in enumerate(inputs)}
+        positions = [known.get(id(tensor)) for tensor in effect.tensors]
+        if effect.key not in (variants := self.tier.variants):
+            variants[effect.key] = with_effect(self.graph, self._result_size, effect, positions)
+        self.joined = _Joined(effect, [t for t, at in zip(effect.tensors, positions) if at is None])
+        return self.joined
 
-    @torch.no_grad()
-    def repeat(
-        self,
-        code: Executable,
-        args: tuple,
-        inputs: list[Tensor],
-        most: int,
-        varying: Mapping[str, Sequence],
-        effect: Effect,
-    ) -> list[float]:
-        """Make as many calls with an effect as need no Python between them, perhaps none."""
-        guard, feeds = self.guard, {}
-        if not self.can_repeat or not varying.keys() <= set(guard.number_sources):
-            return []
+    def run(self, code: Code, inputs: list[Tensor]) -> list[Tensor] | None:
+        """Run once and redo the writes in Python. Gives the outputs, or None if it was flagged."""
+        flags, outputs = run(code.executable, code.graph, inputs)
+        if flags:
+            return None
+        if code.graph is not self.graph:  # With an effect, most of the result is not given.
+            outputs[:1] = outputs[:1] * self._result_size
+        if self.writes:
+            own = reversed(inputs[: len(self.graph.inputs)])
+            outputs = [*outputs, *(t.detach() if t.requires_grad else t for t in own)]
+        for link, fill in self.writes:
+            link.write(fill(outputs))
+        for position, slot in self.data_writes.items():
+            inputs[position].data = outputs[slot]
+        return outputs
+
+    def feeds(self, args: tuple, upcoming: tuple, most: int) -> tuple[dict[int, Tensor], int]:
+        """The inputs that the `Feed`s in `upcoming` change, and for how many runs the guard holds.
+
+        `args` are those of the first run.
+        """
+        guard, feeds, varying = self._guard, {}, {}
+        for path, leaf in structure.leaves("args", upcoming).items():
+            if type(leaf) is not Feed:
+                continue
+            if isinstance(leaf.values, Tensor):
+                feeds |= dict.fromkeys(guard.positions_of(path), leaf.values)
+            elif path in guard.number_sources:
+                varying[path] = leaf.values
+            else:
+                return {}, 1
         if varying:
-            numbers, rows = dict(zip(guard.number_sources, guard.fetch(args)[1])), []
+            numbers, rows = dict(zip(guard.number_sources, guard.numbers_for(args))), []
             for index in range(most):
                 numbers.update({path: values[index] for path, values in varying.items()})
                 if (row := guard.calculate(list(numbers.values()))) is None:
@@ -101,43 +122,41 @@ class Program:
             most = len(rows)
             for at, dtype, column in zip(guard.number_positions, guard.number_dtypes, zip(*rows)):
                 feeds[at] = torch.tensor(column, dtype=dtype, device="cpu")
-        feeds[len(inputs) - 1] = effect.rates(most).view(most, -1)
-        return code.repeat(inputs, most, feeds)
+        return feeds, most
 
-    def write_back(self, inputs: list[Tensor], outputs: list) -> None:
-        if self.writes:
-            outputs = [*outputs, *(t.detach() if t.requires_grad else t for t in reversed(inputs))]
-        for link, fill in self.writes:
-            link.write(fill(outputs))
-        for position, slot in self.data_writes.items():
-            inputs[position].data = outputs[slot]
+    def sandbox(self, inputs: list[Tensor]) -> Sandbox:
+        """One that undoes all that a call changes, compiled or not."""
+        sandbox = Sandbox(random="torch")
+        for link, _ in self.writes:
+            sandbox.on_roll_back(link.write, link.read())
+        sandbox.save(inputs[position] for position in self.graph.written_inputs)
+        for position in self.data_writes:
+            sandbox.on_roll_back(setattr, inputs[position], "data", inputs[position].data)
+        return sandbox
 
-    @contextmanager
-    def trial(self, inputs: list[Tensor]) -> Iterator[None]:
-        """Takes back all that a call is known to change, compiled or not."""
-        values = [link.read() for link, _ in self.writes]
-        data = [inputs[position].data for position in self.data_writes]
-        with Sandbox() as sandbox:
-            sandbox.save(inputs[position] for position in self.graph.written_inputs)
-            try:
-                yield
-            finally:
-                for (link, _), value in zip(self.writes, values):
-                    link.write(value)
-                for position, old in zip(self.data_writes, data):
-                    inputs[position].data = old
+    def follow_new_parameters(self, args: tuple, tables: Sequence[dict]) -> bool:
+        """Take on the parameters that now have the names of its own, if the guard then holds."""
+        replaced = {
+            id(old): new
+            for before, now in zip(self.tables, tables)
+            for name, old in before.items()
+            if isinstance(new := now.get(name), Tensor) and new is not old
+        }
+        if not replaced or not self._guard.try_replacing(replaced, args):
+            return False
+        self.template = structure.rebuild("", self.template, lambda _, x: replaced.get(id(x), x))
+        self.result, self.tables = _filler(self.template), list(map(dict, tables))
+        return True
 
     def changed_numbers(self, args: tuple) -> set[Hashable]:
-        """The paths and addresses of those that are not as they were recorded."""
+        """The paths and addresses of the numbers that are not as they were recorded."""
         given = structure.leaves("args", args)
         paths = {p for p, old in self._numbers.items() if not same_value(old, given.get(p, old))}
         links = [link for link, old in self._links if not same_value(old, link.read())]
         return {*paths, *(link.address for link in links if not link.is_fixed)}
 
-    def will_miss(self, inputs: list[Tensor]) -> bool:
-        return self._early_test is not None and bool(self._early_test.failures(inputs))
-
-    def learn_from_miss(self, inputs: list[Tensor]) -> None:
+    def note_miss(self, inputs: list[Tensor]) -> None:
+        """Count a flagged run, and now and then look for a quick way to foresee the next."""
         self.misses += 1
-        if self._early_test is None and self.misses.bit_count() == 1:
-            self._early_test = early_test(self.graph, inputs)
+        if self.early_test is None and self.misses > 1 and self.misses.bit_count() == 1:
+            self.early_test = early_test(self.graph, inputs)

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit.draws import RandomHistory
@@ -25,6 +26,11 @@ aten = torch.ops.aten
 CONTIGUOUS = {"memory_format": torch.contiguous_format}
 _LIKE = {aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default}
 _RANDOM_LIKE = {aten.randn_like.default: aten.normal_, aten.rand_like.default: aten.uniform_}
+
+
+def is_recording() -> bool:
+    """Whether this call is the trial from which a graph is made."""
+    return any(isinstance(mode, Recorder) for mode in upstream.dispatch_modes())
 
 
 class Recorder(upstream.DispatchMode):
@@ -43,11 +49,12 @@ class Recorder(upstream.DispatchMode):
         self._first_bytes: dict[int, int] = {}
         self._literal: set[int] = set()
         self._moving: set[int] = set()  # What depends on a parameter or a draw.
-        self._made_here: weakref.WeakKeyDictionary[Any, Value] = weakref.WeakKeyDictionary()
+        self._made_here: weakref.WeakKeyDictionary[UntypedStorage, Value]
+        self._made_here = weakref.WeakKeyDictionary()
         self._random = RandomHistory(self.graph.operations, lambda state: self._name(state, None))
 
     def refuse(self, cause: str, fix: str) -> Refusal:
-        """Remembered too, in case the function catches it."""
+        """Give a refusal to raise, and remember it in case the function catches it."""
         self.refusal = self.refusal or Refusal(cause, fix, user_line())
         return self.refusal
 
@@ -61,9 +68,12 @@ class Recorder(upstream.DispatchMode):
 
     def follow_random_state(self) -> None:
         if not self._random.catch_up():
-            raise self.refuse("the model sets torch's random seed", "Set it once, before training.")
+            raise self.refuse(
+                "torch's random state was set during the step, by the model or another thread",
+                "Set the seed once, before training, and give threads generators of their own.",
+            )
 
-    def has_seen(self, tensor: Any) -> bool:
+    def has_seen(self, tensor: Tensor) -> bool:
         known = self._values.get(id(tensor))
         return known is not None and known[0]() is tensor
 
@@ -147,7 +157,9 @@ class Recorder(upstream.DispatchMode):
         self.alias(tensor, value := Value(index, memory, offset, *layout))
         return value
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         with upstream.without_function_modes():
             if self.is_paused:
                 return func(*args, **(kwargs or {}))
@@ -159,7 +171,7 @@ class Recorder(upstream.DispatchMode):
                     self.refuse(f"the model catches an error of {func}", "Test with `if` instead.")
                 raise
 
-    def _dispatch(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, func: OpOverload, args: tuple, kwargs: dict) -> object:
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:
@@ -182,7 +194,7 @@ class Recorder(upstream.DispatchMode):
             raise self.refuse("the model has its own torch.Generator", "Use the global one.")
         return self._with_fixed_shape(func, args, kwargs)
 
-    def _with_fixed_shape(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _with_fixed_shape(self, func: OpOverload, args: tuple, kwargs: dict) -> object:
         """Where values decide the shape of a result, assume that they go on giving this one."""
         if func is aten.nonzero.default:
             return self._nonzero(args[0])
@@ -211,7 +223,8 @@ class Recorder(upstream.DispatchMode):
         found = self._nonzero(index)
         return [self._record(aten.select.int, (found, 1, dim), {}) for dim in range(index.dim())]
 
-    def _record(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
+        """Call an operator, and add it to the graph."""
         operands = find(Tensor, (args, *kwargs.values()))
         named_args = map_tensors(self.value, args)
         named_kwargs = {key: map_tensors(self.value, item) for key, item in kwargs.items()}
@@ -262,7 +275,7 @@ class Recorder(upstream.DispatchMode):
                 self._literal.add(value.memory)
         return value
 
-    def _note_writes(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> frozenset[int]:
+    def _note_writes(self, func: OpOverload, args: tuple, kwargs: dict) -> frozenset[int]:
         if torch.Tag.inplace_view in func.tags:
             return frozenset()
         written = find(Tensor, upstream.written_arguments(func, args, kwargs))
@@ -290,7 +303,8 @@ class Recorder(upstream.DispatchMode):
         kept = self._record(aten.mul.Tensor, (x, mask), {})
         return self._record(aten.mul.Tensor, (kept, 1 / (1 - p)), {}), mask
 
-    def _tell_python(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def _tell_python(self, func: OpOverload, args: tuple, kwargs: dict) -> bool | int | float:
+        """Give Python a value that it asks for, and have every run check that it is the same."""
         answer = func(*args, **kwargs)
         if all(map(self.is_literal, find(Tensor, args))):
             return answer
@@ -309,7 +323,7 @@ class Recorder(upstream.DispatchMode):
         self.check(self._record(aten.all.default, (truths,), {}), answer)
 
 
-def _has_drawn(func: Any, before: dict[str, Tensor]) -> bool:
+def _has_drawn(func: OpOverload, before: dict[str, Tensor]) -> bool:
     """Attention and recurrent kernels are tagged as random also when their dropout is off."""
     has_dropout = any("dropout" in argument.name for argument in upstream.schema(func).arguments)
     return not has_dropout or not random_state.same_torch_state(before, random_state.torch_state())

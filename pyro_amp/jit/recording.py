@@ -1,106 +1,106 @@
 """One call of a function, recorded as a graph. It leaves no trace."""
 
-import logging
+import math
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
-from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal import random_state
+from pyro_amp._internal.memory import writes_to_shared_memory
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.escapes import Escapes
 from pyro_amp.jit.graph import Check, Graph, Value
-from pyro_amp.jit.numbers import Arithmetic, Number, as_tensor, is_number
+from pyro_amp.jit.host import Host
+from pyro_amp.jit.numbers import Arithmetic, Number, Term, as_tensor, is_number, taking_stand_ins
+from pyro_amp.jit.observed_call import ObservedCall
+from pyro_amp.jit.padding import PaddedCalls, Padding
 from pyro_amp.jit.passes import simplified
 from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
-from pyro_amp.jit.state.changes import take_back
+from pyro_amp.jit.state.changes import sort_changes, undo_in
 from pyro_amp.jit.state.links import Link
 from pyro_amp.jit.state.observer import CONTAINERS, Observer
-from pyro_amp.jit.state.snapshot import Snapshot, host_randomness
-
-
-class Host(NamedTuple):
-    """What the compiler must know of the library that the function is written in."""
-
-    settings: Callable[[], Hashable] = tuple  # Global switches that change what it does.
-    tables: Callable[[], list[dict]] = list  # Global dicts in which it looks things up.
-    # Machinery, of which only what the user's own lines name is watched.
-    is_opaque: Callable[[Any], bool] = logging.Logger.__instancecheck__
-    bookkeeping: Collection[str] = ()  # Attributes in which it takes notes during a call.
-    differentiates_later: bool = False  # Whether a `backward` may start from what a call stores.
-
-    def snapshot(self, observer: Observer, args: tuple) -> Snapshot:
-        given = structure.leaves("args", args).values()
-        return Snapshot(observer, given, self.tables(), self.bookkeeping)
+from pyro_amp.jit.state.snapshot import Snapshot
 
 
 class Recording(NamedTuple):
+    """A call as a graph, with all that ties it to Python."""
+
     graph: Graph
     # For each input: an argument's path, a term of `arithmetic`, or else the tensor itself.
-    sources: list[Any]
+    sources: list[str | Term | Tensor]
     arithmetic: Arithmetic
     snapshot: Snapshot
     # Templates, with a `Slot` for each output. In writes, slots from -1 down are the inputs.
     result: Any
-    writes: list[tuple[Link, Any]]
+    writes: list[tuple[Link, object]]
     data_writes: dict[int, structure.Slot]  # `.data = ...`, by the position of the input.
     result_size: int  # The outputs that follow are for the writes.
     scratch: set[Hashable]
 
 
-def is_recording() -> bool:
-    """Whether this call is the trial from which a graph is made."""
-    return any(isinstance(mode, Recorder) for mode in upstream.dispatch_modes())
-
-
-def is_output(value: Any) -> bool:
-    """A parameter in a result stands for itself, and not for its values."""
+def is_output(value: object) -> TypeGuard[Tensor]:
+    """Whether a graph computes it. A parameter in a result stands for itself."""
     return isinstance(value, Tensor) and not (value.requires_grad and value.is_leaf)
 
 
 def record(
     function: Callable,
     args: tuple,
-    earlier: Snapshot,
+    call: ObservedCall,
     host: Host,
     variables: Collection[Hashable],
+    pads: bool,
     must_be_finite: bool,
 ) -> Recording:
-    """`earlier` is from an eager call. `variables` are paths and addresses of numbers."""
-    observer = Observer(host.is_opaque)
+    """Make `call` again, from the state before it, and record it.
+
+    Args:
+        variables: The paths and addresses of the numbers that the graph is to take as inputs.
+        pads: Whether to give selections by a mask a fixed length.
+    """
+    earlier, observer = call.snapshot, Observer(host.is_opaque)
     for container, _ in (*earlier.sizes.values(), *earlier.copies.values()):
         if isinstance(container, CONTAINERS):
             observer.contents(container)
     values = {address: observer.first_value(link) for address, (link, _) in earlier.links.items()}
-    with Sandbox(buffers=None) as sandbox:
-        run = _Run(Recorder(sandbox), variables)
+    with Sandbox(random="torch", buffers=None) as sandbox:
+        run = _Run(Recorder(sandbox), variables, earlier.tensor_names)
         given = structure.rebuild("args", args, run.stand_in)
-        before, generators = structure.leaves("args", given), random_state.host_state()
-        links = [earlier.links[address][0] for address in values if address in variables]
-        stand_ins = [run.stand_in(link.address, values[link.address]) for link in links]
-        run.arithmetic.links = {link.address: link for link in links}
+        before = structure.leaves("args", given)
+        stand_ins = []
+        for address, (link, _) in earlier.links.items() if variables else ():
+            if address in variables:
+                run.arithmetic.links[address] = link
+                stand_ins.append((link, run.stand_in(address, values[address])))
+            elif _is_math_function(values[address]) and not link.is_fixed:
+                stand_ins.append((link, taking_stand_ins(values[address])))
         try:
-            for link, stand_in in zip(links, stand_ins):
+            for link, stand_in in stand_ins:
                 link.write(stand_in)
-            with as_on_the_cpu(), run.recorder, run.escapes, observer:
-                result = function(*given)
+            with ExitStack() as modes:
+                for mode in (as_on_the_cpu(), run.recorder, run.escapes):
+                    modes.enter_context(mode)
+                if pads:
+                    padding = modes.enter_context(Padding(run.recorder, call.operators.lengths))
+                    modes.enter_context(PaddedCalls(padding))
+                with observer:
+                    result = function(*given)
             run.recorder.follow_random_state()
         finally:
-            for link, stand_in in zip(links, stand_ins):
+            for link, stand_in in stand_ins:
                 if link.read() is stand_in:
                     link.write(values[link.address])
             for tensor, data, _ in run.escapes.assignments.values():
                 tensor.data = data
             run.arithmetic.recorder = None
             snapshot = host.snapshot(observer, args)
-            changes = take_back(snapshot, observer)
-        if random_state.host_state() != generators:
-            raise host_randomness(None)
-    if refusal := run.recorder.refusal or changes.refusal:
+            changes = sort_changes(snapshot, observer, host.private)
+            undo_in(sandbox, snapshot, observer)
+    if refusal := run.recorder.refusal or snapshot.unknown or changes.refusal:
         raise refusal
     if host.differentiates_later and changes.attached:
         raise Refusal(
@@ -111,23 +111,41 @@ def record(
     after = structure.leaves("args", given)
     if list(map(id, before.values())) != list(map(id, after.values())):
         raise Refusal("the model changes a list or dict among its arguments", "Change a copy.")
+    if pads and any(
+        padding.padded_dims(x) for x in _tensors_in((result, [new for _, new in changes.writes]))
+    ):
+        raise Refusal("selected rows are kept after the step", "Keep a summary of them.")
     scratch = {link.address for link in changes.scratch}
     return run.finish(result, snapshot, changes.writes, scratch, must_be_finite)
 
 
+def _is_math_function(value: object) -> bool:
+    return type(value) is type(math.exp) and value.__self__ is math
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in structure.leaves("", value).values() if isinstance(leaf, Tensor)]
+
+
 class _Run:
-    def __init__(self, recorder: Recorder, variables: Collection[Hashable]) -> None:
+    """The parts of a recording in progress."""
+
+    def __init__(
+        self, recorder: Recorder, variables: Collection[Hashable], tensor_names: set[str]
+    ) -> None:
         self.recorder, self.arithmetic = recorder, Arithmetic(recorder)
         self.escapes = Escapes(recorder, self.arithmetic)
-        self._variables = variables
-        self._paths: dict[int, tuple[Hashable, Tensor]] = {}
+        self._variables, self._tensor_names = variables, tensor_names
+        self._arguments: dict[int, tuple[str, Tensor]] = {}  # By the original's id.
 
-    def stand_in(self, source: Hashable, value: Any) -> Any:
+    def stand_in(self, source: Hashable, value: Any) -> object:
+        """What the function gets in place of the value at this path or address."""
         if source in self._variables and is_number(value):
             return self.arithmetic.variable(source, value)
-        if isinstance(source, str) and isinstance(value, Tensor) and not value.requires_grad:
-            value = value.detach()  # A new object, in case the function also reaches it otherwise.
-            self._paths[id(value)] = source, value
+        is_data = isinstance(value, Tensor) and not value.requires_grad
+        if isinstance(source, str) and is_data and self._tensor_names.isdisjoint(vars(value)):
+            # A new object, in case the function also reaches it otherwise.
+            return self._arguments.setdefault(id(value), (source, value.detach()))[1]
         return value
 
     def _add_output(self, value: Value) -> int:
@@ -138,13 +156,13 @@ class _Run:
         graph.outputs.append(value)
         return len(graph.outputs) - 1
 
-    def _slot(self, path: str, item: Any) -> Any:
+    def _slot(self, path: str, item: object) -> object:
         if type(item) is Number:
             return structure.NumberSlot(self._add_output(self.recorder.value(as_tensor(item))))
         is_slot = is_output(item)
         return structure.Slot(self._add_output(self.recorder.value(item))) if is_slot else item
 
-    def _written_slot(self, path: str, item: Any) -> Any:
+    def _written_slot(self, path: str, item: object) -> object:
         """An input that the function stores must go on sharing its memory."""
         inputs = self.recorder.graph.inputs
         if is_output(item) and (value := self.recorder.value(item)) in inputs:
@@ -152,7 +170,7 @@ class _Run:
         return self._slot(path, item)
 
     def finish(
-        self, result: Any, snapshot: Snapshot, writes: list, scratch: set, must_be_finite: bool
+        self, result: object, snapshot: Snapshot, writes: list, scratch: set, must_be_finite: bool
     ) -> Recording:
         recorder, graph = self.recorder, self.recorder.graph
         result = structure.rebuild("", result, self._slot)
@@ -167,10 +185,11 @@ class _Run:
             positions[key]: structure.Slot(self._add_output(value))
             for key, (_, _, value) in self.escapes.assignments.items()
         }
-        storages = [tensor.untyped_storage() for tensor in recorder.tensors]
-        if any(storages.count(storages[position]) > 1 for position in graph.written_inputs):
+        if writes_to_shared_memory(recorder.tensors, graph.written_inputs):
             raise Refusal("the model writes to one of two tensors that share memory", "Clone one.")
-        known = {key: path for key, (path, _) in self._paths.items()}
+        known: dict[int, str | Term] = {
+            id(tensor): path for path, tensor in self._arguments.values()
+        }
         known |= {id(tensor): term for term, tensor in self.arithmetic.inputs.items()}
         sources = [known.get(id(tensor), tensor) for tensor in recorder.tensors]
         python = result, writes, data_writes, size, scratch

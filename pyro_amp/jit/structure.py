@@ -7,15 +7,15 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-Visitor = Callable[[str, Any], Any]
+Visitor = Callable[[str, Any], object]
 MOST_ITEMS = 1000  # A longer container among the arguments counts as one object.
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not callable(value) and hasattr(value, "__dict__")
 
 
-def parts(value: Any, most: float = math.inf) -> dict[Any, Any] | None:
+def parts(value: Any, most: float = math.inf) -> dict | None:
     """What a dict, list, tuple or dataclass holds. None for anything else, which is a leaf."""
     if isinstance(value, dict | list | tuple) and len(value) > most:
         return None
@@ -26,7 +26,7 @@ def parts(value: Any, most: float = math.inf) -> dict[Any, Any] | None:
     return vars(value) if _is_record(value) else None
 
 
-def _like(model: Any, items: dict[Any, Any]) -> Any:
+def _like(model: Any, items: dict) -> Any:
     if isinstance(model, list | tuple):
         return getattr(model, "_make", type(model))(items.values())
     if type(model) is dict:
@@ -37,13 +37,13 @@ def _like(model: Any, items: dict[Any, Any]) -> Any:
     return result
 
 
-def _paths(path: str, value: Any, items: dict[Any, Any]) -> list[str]:
+def _paths(path: str, value: object, items: dict) -> list[str]:
     if isinstance(value, tuple) and hasattr(value, "_fields"):  # Python has checked these names.
         return [f"{path}.{name}" for name in value._fields]
     return [f"{path}{'.__dict__' if _is_record(value) else ''}[{key!r}]" for key in items]
 
 
-def rebuild(path: str, value: Any, leaf: Visitor, branch: Visitor | None = None) -> Any:
+def rebuild(path: str, value: object, leaf: Visitor, branch: Visitor | None = None) -> Any:
     """A copy of `value` with each leaf replaced by `leaf(path, it)`. `branch` sees the rest."""
     if (items := parts(value, MOST_ITEMS if path.startswith("args") else math.inf)) is None:
         return leaf(path, value)
@@ -53,8 +53,9 @@ def rebuild(path: str, value: Any, leaf: Visitor, branch: Visitor | None = None)
     return _like(value, {k: rebuild(p, v, leaf, branch) for p, (k, v) in zip(paths, items.items())})
 
 
-def leaves(path: str, value: Any, branch: Visitor | None = None) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def leaves(path: str, value: object, branch: Visitor | None = None) -> dict[str, Any]:
+    """The leaves of `value` by their paths, which begin with `path`."""
+    found: dict[str, object] = {}
     rebuild(path, value, found.setdefault, branch)
     return found
 
@@ -67,7 +68,7 @@ class NumberSlot(Slot):
     """Stands for its one value."""
 
 
-def filler(template: Any) -> Callable[[list], Any] | None:
+def filler(template: object) -> Callable[[list], object] | None:
     """A function that makes `template` with its slots filled from a list; None if it has none."""
     if isinstance(template, NumberSlot):
         return lambda values: values[template].item()

@@ -1,13 +1,12 @@
 """What the compiler must be told of Pyro."""
 
-import operator
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
-import pyro
 import torch
 from pyro.infer import ELBO, Trace_ELBO
 from pyro.infer.util import Dice
@@ -16,68 +15,62 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amp._internal._upstream import (
-    BOOKKEEPING,
-    HANDLER_STACK,
-    stored_constraints,
-    stored_params,
-)
+from pyro_amp._internal._upstream import BOOKKEEPING, HANDLER_STACK, store_tables
 from pyro_amp._internal.modules import is_opaque
 from pyro_amp.jit import Host, Refusal, is_recording
-from pyro_amp.objectives.passes import LossCall
 from pyro_amp.precision.keep import regions
 
-_VALIDATIONS = [
-    part.is_validation_enabled for part in (pyro.distributions, pyro.infer, pyro.poutine.util)
-]
+_IN_A_HANDLER = Refusal("it runs inside a Pyro handler", "Wrap the model or guide in it instead.")
+_NO_GRADIENTS = Refusal("gradients are off", "Remove no_grad.")
 
 
-def _settings() -> tuple:
-    return *map(operator.call, _VALIDATIONS), regions.depth > 0
-
-
-def _is_machinery(value: Any) -> bool:
+def _is_machinery(value: object) -> bool:
     return is_opaque(value) and not isinstance(value, ELBO | Messenger)
 
 
-PYRO = Host(_settings, lambda: [stored_params(), stored_constraints()], _is_machinery, BOOKKEEPING)
-
-
-def _only_collects_params(handler: Any) -> bool:
-    return type(handler) is TraceMessenger and handler.param_only
-
-
-def obstacle(needs_gradients: bool = True) -> Refusal | None:
-    """Why no graph can serve a step taken here."""
+def _obstacle(needs_gradients: bool = False) -> Refusal | None:
+    """Why no graph can serve a call that is made here."""
     for handler in HANDLER_STACK:
-        if not (
-            _only_collects_params(handler) or getattr(handler, "acts_on_new_params_only", False)
-        ):
-            cause = "the step runs inside a Pyro handler"
-            return Refusal(cause, "Wrap the model or guide in it instead.")
-    if needs_gradients and not torch.is_grad_enabled():
-        return Refusal("gradients are off", "Remove no_grad.")
-    return None
+        collects_params = type(handler) is TraceMessenger and handler.param_only
+        if not (collects_params or getattr(handler, "acts_on_new_params_only", False)):
+            return _IN_A_HANDLER
+    return _NO_GRADIENTS if needs_gradients and not torch.is_grad_enabled() else None
+
+
+PYRO = Host(
+    settings=[partial(getattr, regions, "depth")],
+    tables=store_tables,
+    obstacle=_obstacle,
+    is_opaque=_is_machinery,
+    ignored=BOOKKEEPING,
+    private={"plates"},  # An autoguide makes its plates anew in each call.
+)
+PYRO_WITH_GRADIENTS = PYRO._replace(obstacle=partial(_obstacle, True))
 
 
 def report_params(params: dict[str, Tensor]) -> None:
-    """Pyro's `SVI` learns the parameters from their sites, which a graph does not visit."""
-    for handler in filter(_only_collects_params, HANDLER_STACK):
-        for name, leaf in params.items():
-            value = SimpleNamespace(unconstrained=weakref.ref(leaf))  # All that it asks for.
-            handler.trace.add_node(name, type="param", name=name, value=value)
+    """Show the parameters to Pyro's `SVI`, which learns them from sites that a graph skips."""
+    for handler in HANDLER_STACK:
+        if type(handler) is TraceMessenger and handler.param_only:
+            nodes = handler.trace.nodes
+            for name, leaf in params.items():
+                value = SimpleNamespace(unconstrained=weakref.ref(leaf))  # All that it asks for.
+                nodes[name] = {"type": "param", "name": name, "value": value}  # type: ignore[typeddict-item]
 
 
 class _FixedShapeDice(TorchFunctionMode):
-    """Dice drops terms of probability zero before a dot product. Zeroing them is the same."""
+    """Zeroes the terms of probability zero that Dice would drop before a dot product."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         is_selecting = func in (Tensor.all, Tensor.masked_select)
         if is_selecting and sys._getframe(1).f_code is Dice.compute_expectation.__code__:
             return False if func is Tensor.all else args[0].where(args[1], 0.0).reshape(-1)
         return func(*args, **(kwargs or {}))
 
 
-def recordable(call: LossCall) -> AbstractContextManager:
-    may_use_dice = not isinstance(call.elbo, Trace_ELBO)
+def recordable(elbo: ELBO) -> AbstractContextManager:
+    """A context in which this ELBO's shapes do not depend on values, if it is being recorded."""
+    may_use_dice = not isinstance(elbo, Trace_ELBO)
     return _FixedShapeDice() if may_use_dice and is_recording() else nullcontext()

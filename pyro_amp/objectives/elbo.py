@@ -11,16 +11,15 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 
 from pyro_amp._internal.moved import register_old_modules
-from pyro_amp.jit import CompileStatus
+from pyro_amp.jit import CompileStatus, Mode, check_mode
 from pyro_amp.objectives import estimators
-from pyro_amp.objectives.objective import Objective, Update
+from pyro_amp.objectives.objective import Objective
 from pyro_amp.objectives.passes import LossCall
-from pyro_amp.objectives.result import StepResult
 from pyro_amp.precision.devices import LOW_DTYPES
 from pyro_amp.precision.loss_scale import LossScale
 
 
-def check_dtype(dtype: Any) -> None:
+def check_dtype(dtype: torch.dtype | None) -> None:
     if dtype not in (None, torch.float32, *LOW_DTYPES):
         raise ValueError(
             f"dtype must be torch.bfloat16, torch.float16, torch.float32, or None to pick what is "
@@ -28,7 +27,7 @@ def check_dtype(dtype: Any) -> None:
         )
 
 
-def _noting_nan(loss: Any) -> float:
+def _noting_nan(loss: float) -> float:
     return loss if loss == loss else warn_if_nan(loss, "loss")
 
 
@@ -42,11 +41,12 @@ class AmpELBO(ELBO):
             `torch.float32` turns low precision off.
         autocast: "layers" lowers only big network layers; "all" lowers every product in the model
             and the guide.
-        compile: True compiles the loss and its gradients, or warns once and runs them eagerly.
-            "strict" raises `CompileError` instead.
+        compile: "auto" compiles the loss and its gradients where that is safe and likely to pay,
+            and is quiet otherwise. True compiles sooner and on any device, and warns once if it
+            cannot. "strict" compiles at once, or raises `CompileError`. False never compiles.
     """
 
-    call_type = LossCall
+    call_type: type[LossCall] = LossCall
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class AmpELBO(ELBO):
         *,
         dtype: torch.dtype | None = None,
         autocast: Literal["layers", "all"] = "layers",
-        compile: bool | Literal["strict"] = False,
+        compile: Mode = "auto",
     ) -> None:
         self._configure(dtype, autocast, compile)
         super().__init__(
@@ -77,15 +77,14 @@ class AmpELBO(ELBO):
             tail_adaptive_beta,
         )
 
-    def _configure(self, dtype: torch.dtype | None, autocast: str, compile: bool | str) -> None:
+    def _configure(self, dtype: torch.dtype | None, autocast: str, compile: Mode) -> None:
         check_dtype(dtype)
         if autocast not in ("layers", "all"):
             raise ValueError(
                 f"autocast must be 'layers' or 'all', not {autocast!r}. "
                 "To turn low precision off, pass dtype=torch.float32."
             )
-        if compile not in (False, True, "strict"):
-            raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
+        check_mode(compile)
         self.dtype, self.autocast, self.compile = dtype, autocast, compile
         self.objective = Objective()
 
@@ -106,21 +105,9 @@ class AmpELBO(ELBO):
 
     def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
-        return _noting_nan(self.gradient_step(model, guide, args, kwargs).loss)
-
-    def gradient_step(
-        self,
-        model: Callable,
-        guide: Callable,
-        args: tuple,
-        kwargs: dict,
-        plate: str | None = None,
-        update: Update | None = None,
-        picks_rows: bool = False,
-    ) -> StepResult:
-        """`loss_and_grads`, with the parameters it used and, if asked, the rows of one plate."""
-        call = self.call_type(self, model, guide, args, kwargs, picks_rows)
-        return self.objective.step(call, plate, update)
+        return _noting_nan(
+            self.objective.step(self.call_type(self, model, guide, args, kwargs)).loss
+        )
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""
@@ -132,7 +119,7 @@ class AmpELBO(ELBO):
             raise ValueError(f"Expected what an ELBO's state_dict() returned, got {state!r}.")
         self.objective.loss_scale = LossScale(float(state["scale"]), int(state["clean_steps"]))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict) -> None:
         vars(self).update(state)
         if vars(self).pop("_compiled", None):  # As release 0.1.0 pickled it.
             self.objective = Objective(vars(self).pop("_ordinary").loss_scale)
@@ -141,21 +128,21 @@ class AmpELBO(ELBO):
 class AmpTraceELBO(AmpELBO, Trace_ELBO):
     """`Trace_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
 
-    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> tuple:
         return estimators.trace_terms(model_trace, guide_trace)
 
 
 class AmpTraceMeanFieldELBO(AmpELBO, TraceMeanField_ELBO):
     """`TraceMeanField_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
 
-    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> tuple:
         return estimators.mean_field_terms(model_trace, guide_trace)
 
 
 class AmpTraceEnumELBO(AmpELBO, TraceEnum_ELBO):
     """`TraceEnum_ELBO` in mixed precision. See `AmpELBO` for the arguments."""
 
-    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> Any:
+    def _differentiable_loss_particle(self, model_trace: Trace, guide_trace: Trace) -> tuple:
         return estimators.enumerated_terms(model_trace, guide_trace)
 
 

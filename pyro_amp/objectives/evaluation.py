@@ -16,63 +16,62 @@ from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import Jit, Refusal
 from pyro_amp.objectives import compiling
-from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors
-from pyro_amp.objectives.separate import MutingStash, Params, Pass, separate_pass
+from pyro_amp.objectives.passes import Inspector, Loss, LossCall, as_tensors, backward
+from pyro_amp.objectives.separate import HookHoldingStash, Params, Pass, separate_pass
 from pyro_amp.precision.policy import Policy
 
-Evaluate = Callable[[LossCall], Any]  # The eager way.
-EAGER_CALLS = 32  # About what a capture costs, so that a few calls never pay for one.
+_FEW_CALLS = 32  # About what a recording costs. So many are often all that a held-out loss gets.
 
 
 class CompiledValue(Jit):
-    """`loss`. It shares no graphs or counts with the step, whose results it cannot change."""
+    """Compiles `loss`. It shares no graphs or counts with the step, so it cannot change that."""
 
-    def __init__(self, evaluate: Evaluate, trainers: list[Jit]) -> None:
+    def __init__(self, evaluate: Callable[[LossCall], Loss], trainers: list[Jit]) -> None:
         super().__init__(self._value_and_params, compiling.PYRO, must_be_finite=True)
         self._evaluate, self._trainers = evaluate, trainers
 
-    def value(self, call: LossCall) -> Any:
+    def value(self, call: LossCall) -> Loss:
         # torch hands other operators to a recorder in inference mode.
-        if compiling.obstacle(needs_gradients=False) or torch.is_inference_mode_enabled():
+        if compiling.PYRO.obstacle() or torch.is_inference_mode_enabled():
             return self._evaluate(call)
-        if self.tiers.calls < EAGER_CALLS and call.elbo.compile != "strict":
+        self.mode = call.elbo.compile
+        if self.tiers.calls < _FEW_CALLS and self.mode != "strict":
             self.tiers.calls += 1
-            self.reason = f"the first {EAGER_CALLS} calls of `loss` run eagerly"
+            self.reason = f"the first {_FEW_CALLS} calls of `loss` run eagerly"
             return self._evaluate(call)
-        loss, used = self(call.model, call.guide, call, torch.is_grad_enabled())
+        loss, used = self(call, torch.is_grad_enabled())
         compiling.report_params(used.by_name() if self.reason is None else {})
         return loss
 
-    def _value_and_params(self, model: Any, guide: Any, call: LossCall, grad_mode: bool) -> tuple:
-        with ParamCollector() as collector, compiling.recordable(call):
+    def _value_and_params(self, call: LossCall, grad_mode: bool) -> tuple[Loss, Params]:
+        with ParamCollector() as collector, compiling.recordable(call.elbo):
             return as_tensors(self._evaluate(call)), Params.of(collector.params)
 
     def report(self, refusal: Refusal) -> None:
-        """Of a model that trains uncompiled, the user has been told."""
+        """Never raise, and warn only if training has not said the same."""
         self.reason = str(refusal)
         if all(jit.reason != self.reason for jit in self._trainers):
-            super().report(refusal)
+            self._warn_once(f"Running uncompiled, which is slower: {refusal}")
 
 
 class CompiledGradients(Jit):
-    """`differentiable_loss`: the graph gives the gradients too, and autograd hands them on."""
+    """Compiles `differentiable_loss`: the graph gives the gradients, and autograd hands them on."""
 
-    def __init__(self, evaluate: Evaluate, inspect: Inspector) -> None:
-        host = compiling.PYRO._replace(differentiates_later=True)
-        super().__init__(self._pass, host, must_be_finite=True, fallback=self._with_its_graph)
+    def __init__(self, evaluate: Callable[[LossCall], Tensor], inspect: Inspector) -> None:
+        host = compiling.PYRO_WITH_GRADIENTS._replace(differentiates_later=True)
+        super().__init__(self._pass, host, must_be_finite=True, eager=evaluate)
         self._evaluate, self._inspect = evaluate, inspect
 
-    def tensor(self, call: LossCall, may_use_float16: bool) -> Any:
-        self.strict = call.elbo.compile == "strict"
-        refusal = compiling.obstacle()
+    def tensor(self, call: LossCall, may_use_float16: bool) -> Tensor:
+        self.mode = call.elbo.compile
         if upstream.is_transforming():
             refusal = Refusal("the loss runs under torch.func", "Use `backward` where you can.")
-        elif may_use_float16:  # Its gradients would be computed before a GradScaler could act.
+            return self.run_eagerly((call,), refusal)
+        if may_use_float16:  # Its gradients would be computed before a GradScaler could act.
             refusal = Refusal("differentiable_loss may use float16", "Use SVI, or bfloat16.")
-        if refusal:
-            return self.run_eager(refusal, call.model, call.guide, call)
+            return self.run_eagerly((call,), refusal)
         noise = random_state.torch_state()
-        result = self(call.model, call.guide, call)
+        result = self(call)
         if not isinstance(result, Pass):
             return result
         if result.loss.requires_grad or not result.leaves:  # Python has run, and left its graph.
@@ -82,22 +81,21 @@ class CompiledGradients(Jit):
         again = partial(self._evaluate, call)
         return _KnownGradients.apply((result, again, noise), *result.leaves)
 
-    def _with_its_graph(self, model: Callable, guide: Callable, call: LossCall) -> Any:
-        """Leaves `backward` to the caller."""
-        return self._evaluate(call)
-
-    def _pass(self, model: Callable, guide: Callable, call: LossCall) -> Pass:
-        def backward(policy: Policy, scale: None, stash: GradientStash, inspect: Inspector) -> Any:
+    def _pass(self, call: LossCall) -> Pass:
+        def differentiate(
+            policy: Policy, scale: None, stash: GradientStash, inspect: Inspector
+        ) -> Loss:
             loss = call.differentiable(policy, inspect)
-            if getattr(loss, "requires_grad", False):
-                stash.hold_all(loss, policy.modules)
-                loss.backward(retain_graph=True)
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                backward([loss], policy, stash, None, retain_graph=True)
             return loss
 
-        return separate_pass(call, None, None, self._inspect, backward=backward)
+        return separate_pass(call, None, None, self._inspect, backward=differentiate)
 
 
 class _KnownGradients(torch.autograd.Function):
+    """A loss whose gradients have been computed already."""
+
     @staticmethod
     def forward(ctx: Any, known: tuple, *leaves: Tensor) -> Tensor:
         ctx.known = known
@@ -111,7 +109,7 @@ class _KnownGradients(torch.autograd.Function):
             return None, *(gradient * seed for gradient in result.gradients.values())
         # `create_graph=True`: the gradients need a graph of their own, so Python runs again.
         leaves = ctx.saved_tensors
-        with Sandbox(), poutine.block(), closing(MutingStash()) as stash:
+        with Sandbox(), poutine.block(), closing(HookHoldingStash()) as stash:
             random_state.set_torch_state(noise)
             loss = again()
             if not torch.isclose(loss, result.loss, rtol=1e-3, atol=1e-2):

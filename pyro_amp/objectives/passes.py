@@ -1,9 +1,9 @@
 """One forward and backward pass of a loss. The same code runs eagerly and is recorded."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from pyro.infer import TraceEnum_ELBO
@@ -22,25 +22,29 @@ from pyro_amp.objectives.traps import watched_traces
 from pyro_amp.precision.devices import LOW_DTYPES
 from pyro_amp.precision.policy import Policy, half_parameter_error
 
+if TYPE_CHECKING:
+    from pyro_amp.objectives.elbo import AmpELBO
+
+Loss = Tensor | float | tuple  # Some of Pyro's losses are pairs.
 Inspector = Callable[[Policy, Trace, Trace], object]  # Is shown each particle.
 
 
 class LossCall(NamedTuple):
     """An ELBO with the model, guide and arguments of one step."""
 
-    elbo: Any
+    elbo: "AmpELBO"
     model: Callable
     guide: Callable
     args: tuple
-    kwargs: dict[str, Any]
+    kwargs: Mapping
     picks_rows: bool = False  # Whether parameters that are indexed get sparse gradients.
 
-    def policy(self, **options: Any) -> Policy:
+    def policy(self, **options: bool) -> Policy:
         return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)
 
     @contextmanager
     def surviving_float16(self, dtype: torch.dtype | None = None) -> Iterator[Policy]:
-        """Gives a policy, and swallows any error once that has used float16."""
+        """Give a policy, and swallow any error once that has used float16."""
         # Validation would complain of the NaN that follows an overflow, so the policy stops first.
         policy = Policy(dtype) if dtype else self.policy(check_overflow=is_validation_enabled())
         try:
@@ -71,21 +75,26 @@ class LossCall(NamedTuple):
                 inspect(policy, *pair)
             yield pair
 
-    def terms(self, model_trace: Trace, guide_trace: Trace) -> tuple[Any, Any]:
+    def terms(
+        self, model_trace: Trace, guide_trace: Trace
+    ) -> tuple[Tensor | float, Tensor | float]:
         """A particle's share of the loss, and of the surrogate."""
         loss, surrogate = upstream.particle_terms(self.elbo, model_trace, guide_trace)
         loss = loss.detach() if isinstance(loss, Tensor) else loss
         count = self.elbo.num_particles
         return (loss, surrogate) if count == 1 else (loss / count, surrogate / count)
 
-    def _sums(self, policy: Policy, inspect: Inspector | None) -> tuple[Any, Any]:
+    def _sums(
+        self, policy: Policy, inspect: Inspector | None
+    ) -> tuple[Tensor | float, Tensor | float]:
         terms = [self.terms(*pair) for pair in self.traces(policy, inspect)]
         return sum(loss for loss, _ in terms), sum(surrogate for _, surrogate in terms)
 
-    def value(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+    def value(self, policy: Policy, inspect: Inspector | None = None) -> Loss:
+        """The loss alone."""
         return self._sums(policy, inspect)[0]
 
-    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Loss:
         """A tensor with the loss's value and the surrogate's gradient."""
         loss, surrogate = self._sums(policy, inspect)
         if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
@@ -94,6 +103,10 @@ class LossCall(NamedTuple):
             return torch.tensor(float(loss))
         return loss + (surrogate - surrogate.detach())
 
+    def reported(self, losses: list[float]) -> list[float]:
+        """The losses of some steps, as the user is to see them."""
+        return losses
+
     def carried(self) -> list[Tensor]:
         """What a pass changes for the next one, other than buffers."""
         return []
@@ -101,10 +114,10 @@ class LossCall(NamedTuple):
     def backward(
         self,
         policy: Policy,
-        scale: Any = None,
+        scale: float | None = None,
         stash: GradientStash | None = None,
         inspect: Inspector | None = None,
-    ) -> Any:
+    ) -> Loss:
         """Add the gradients to `.grad`, or keep them apart in `stash`, and return the loss.
 
         `scale` multiplies the loss if float16 is used, and never reaches the gradients.
@@ -114,8 +127,7 @@ class LossCall(NamedTuple):
         if scale is not None:  # A second try must get through the graph behind an argument again.
             arguments = upstream.tree_leaves((self.args, self.kwargs))
             retain = retain or any(getattr(value, "grad_fn", None) for value in arguments)
-        summed: Any = 0.0
-        is_scaled = None
+        summed: Tensor | float = 0.0
         with Sandbox(random=False, buffers="statistics") as statistics:
             for pair in self.traces(policy, inspect):
                 loss, surrogate = self.terms(*pair)
@@ -123,32 +135,51 @@ class LossCall(NamedTuple):
                 has_params = any(
                     s["type"] == "param" for trace in pair for s in trace.nodes.values()
                 )
-                if has_params and getattr(surrogate, "requires_grad", False):
-                    if is_scaled is None:
-                        is_scaled = scale is not None and policy.used_float16
-                    if stash is not None:
-                        stash.hold_all(surrogate, policy.modules)
-                    (surrogate * scale if is_scaled else surrogate).backward(retain_graph=retain)
+                if has_params and isinstance(surrogate, Tensor) and surrogate.requires_grad:
+                    backward([surrogate], policy, stash, scale, retain_graph=retain)
             # One bad batch would leave NaN in running statistics for good.
             if is_recording() or math.isfinite(summed):
                 statistics.keep()
-        if is_scaled and stash is not None:
-            stash.scale(1 / scale)
         return summed
 
 
-def total(loss: Any) -> Any:
-    """Some of Pyro's losses are pairs."""
+def backward(
+    outputs: list[Tensor],
+    policy: Policy,
+    stash: GradientStash | None,
+    scale: float | None,
+    gradients: list[Tensor | None] | None = None,
+    **options: Any,
+) -> None:
+    """The one backward pass of every loss: `torch.autograd.backward`, with two additions.
+
+    `stash` keeps the new gradients apart from earlier ones. `scale` multiplies the outputs if
+    `policy` has used float16, and is divided out of the gradients again.
+    """
+    scaled = GradientStash() if scale is not None and policy.used_float16 else None
+    for holder in filter(None, (stash, scaled)):
+        for output in outputs:
+            holder.hold_all(output, policy.modules)
+    if scaled is None or scale is None:
+        return torch.autograd.backward(outputs, gradients, **options)
+    try:
+        torch.autograd.backward([output * scale for output in outputs], gradients, **options)
+        scaled.scale(1 / scale)
+    finally:
+        scaled.keep()
+
+
+def total(loss: Loss) -> Tensor | float:
     return sum(loss) if isinstance(loss, tuple) else loss
 
 
-def as_tensors(loss: Any) -> Any:
+def as_tensors(loss: Loss) -> Any:
     if isinstance(loss, tuple):
         return tuple(map(as_tensors, loss))
     return loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
 
 
-def as_floats(loss: Any) -> Any:
+def as_floats(loss: Loss) -> Any:
     return tuple(map(as_floats, loss)) if isinstance(loss, tuple) else float(torch_item(loss))
 
 

@@ -1,6 +1,6 @@
-"""What a step gives back."""
+"""What a loss gives back for a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -8,17 +8,20 @@ from torch import Tensor
 
 
 class Outcome(Enum):
+    """How far a step has got."""
+
     UNCHECKED = auto()  # The gradients are in `.grad`, and may be anything.
     FINITE = auto()  # They are in `.grad`, and known to be finite.
     UPDATED = auto()  # The parameters have moved.
-    SKIPPED = auto()  # Something was not finite, so nothing has moved.
+    INVALID = auto()  # There are no gradients to use, so the step is to be skipped.
 
 
 class StepResult(NamedTuple):
-    """The loss, the unconstrained parameters used, and how far the step has got."""
-
-    loss: float
-    params: dict[str, Tensor]
+    losses: list[float]  # More than one only if the graph has taken several whole steps.
+    params: dict[str, Tensor]  # The unconstrained ones that were used.
     outcome: Outcome = Outcome.UNCHECKED
     plates: Mapping[str, tuple[int, Tensor]] = {}  # The full size and the rows of each.
-    earlier_losses: Sequence[float] = ()  # If the objective has taken several whole steps.
+
+    @property
+    def loss(self) -> float:
+        return self.losses[-1]

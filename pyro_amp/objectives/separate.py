@@ -4,8 +4,9 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
@@ -30,14 +31,14 @@ class Params(NamedTuple):
         return cls({name: p for name, p in params.items() if name not in frozen}, frozen)
 
     def by_name(self) -> dict[str, Tensor]:
-        if not self.frozen:
-            return self.trained
         alive = {name: p for name, ref in self.frozen.items() if (p := ref()) is not None}
         return self.trained | alive
 
 
 class Pass(NamedTuple):
-    loss: Any
+    """The loss and the gradients of one step, and all that an optimizer must know of them."""
+
+    loss: Tensor
     gradients: dict[str, Tensor]
     rows: list[Tensor]  # For each gradient that is for some rows alone,
     dims: list[int | None]  # which are along this dimension.
@@ -51,7 +52,11 @@ class Pass(NamedTuple):
 
     @property
     def params(self) -> dict[str, Tensor]:
-        return self.used.by_name()
+        return self.used.by_name() if self.used.frozen else self.used.trained
+
+    @property
+    def can_be_updated_in_graph(self) -> bool:
+        return not (self.has_hooks or self.parts)
 
     def is_finite(self) -> bool:
         return math.isfinite(self.loss) and all_finite(list(self.gradients.values()))
@@ -75,8 +80,8 @@ class Pass(NamedTuple):
             upstream.subsample_marks(leaf)[dim] = rows
 
 
-class MutingStash(GradientStash):
-    """Also holds back gradient hooks, which must run once, on true gradients, in Python."""
+class HookHoldingStash(GradientStash):
+    """A stash that also holds back gradient hooks, to run them once, on true gradients."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -107,18 +112,21 @@ class MutingStash(GradientStash):
 def separate_pass(
     call: LossCall,
     plate: str | None,
-    scale: Any,
+    scale: float | None,
     inspect: Inspector,
-    dtype: Any = None,
+    dtype: torch.dtype | None = None,
     backward: Callable | None = None,
 ) -> Pass:
-    """Leaves `.grad` as it was. If float16 fails outright, the loss is infinite."""
-    stash, picks, loss, found = MutingStash(), RowPicks(), math.inf, []
+    """Compute the loss and gradients without touching `.grad`.
+
+    If float16 fails outright, the loss is infinite. `backward` stands in for `call.backward`.
+    """
+    stash, picks, loss, found = HookHoldingStash(), RowPicks(), math.inf, []
     with (
         closing(stash),
         call.surviving_float16(dtype) as policy,
         ParamCollector() as collector,
-        compiling.recordable(call),
+        compiling.recordable(call.elbo),
         picks if call.picks_rows else nullcontext(),
     ):
         loss = (backward or call.backward)(policy, scale, stash, inspect)

@@ -19,7 +19,7 @@ from pyro_amp._internal.gradients import GradientStash
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import is_recording
 from pyro_amp.objectives.masks import MaskedValues
-from pyro_amp.objectives.passes import Inspector, LossCall, total
+from pyro_amp.objectives.passes import Inspector, Loss, LossCall, backward, total
 from pyro_amp.precision.policy import Policy
 
 NO_VALUE = 0.0  # In place of the infinity that `TraceTailAdaptive_ELBO` reports for every step.
@@ -50,11 +50,11 @@ def _routed_class(kind: type) -> type:
     return type(kind.__name__, (Routed, *bases), {"__module__": __name__})
 
 
-def routed(elbo: ELBO) -> Any:
-    """A twin that shares the ELBO's attributes, so that each sees changes to the other."""
-    twin: Any = object.__new__(_routed_class(type(elbo)))
-    twin.__dict__ = vars(elbo)
-    return twin
+def routed(elbo: ELBO) -> ELBO:
+    """The ELBO with `Routed` in its class. The two share attributes, and so see each change."""
+    result: ELBO = object.__new__(_routed_class(type(elbo)))
+    result.__dict__ = vars(elbo)
+    return result
 
 
 def baselines() -> dict[str, Tensor]:
@@ -74,43 +74,36 @@ def _update_in_place(before: dict[str, Tensor]) -> None:
 
 
 class _Backward(TorchFunctionMode):
-    """Meets each `backward` of the loss's own, to keep its gradients apart and to scale it."""
+    """Hands each backward pass that the loss itself starts to our `backward`."""
 
-    def __init__(self, stash: GradientStash, policy: Policy, scale: Any) -> None:
+    def __init__(self, stash: GradientStash, policy: Policy, scale: float | None) -> None:
         super().__init__()
         self._stash, self._policy, self._scale = stash, policy, scale
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        options = dict(kwargs or {})
         if func is torch.autograd.grad:  # The loss may go on to assign to `.grad`.
             self._stash.hold(t for t in args[1] if isinstance(t, Tensor) and t.is_leaf)
         if func is not Tensor.backward and func is not torch.autograd.backward:
-            return func(*args, **kwargs)
+            return func(*args, **options)
+        gradients = options.pop("grad_tensors", options.pop("gradient", None))
+        if self._scale is not None:
+            options["retain_graph"] = True  # For a second try.
         outputs = upstream.tree_leaves(args[0])
-        for output in outputs:
-            self._stash.hold_all(output, self._policy.modules)
-        if self._scale is None or not self._policy.used_float16:
-            return func(*args, **kwargs)
-        scaled = GradientStash()
-        for output in outputs:
-            scaled.hold_all(output, self._policy.modules)
-        try:
-            given = upstream.tree_map_only(Tensor, lambda output: output * self._scale, args[0])
-            func(given, *args[1:], **{**kwargs, "retain_graph": True})  # For a second try.
-            scaled.scale(1 / self._scale)
-        finally:
-            scaled.keep()
-        return None
+        return backward(outputs, self._policy, self._stash, self._scale, gradients, **options)
 
 
 class WrappedCall(LossCall):
-    """`elbo.twin` is the routed ELBO, or None; `elbo.function` is the loss if it is a function."""
+    """A call of an `AmpLoss`, which runs the wrapped ELBO's methods, or the wrapped function."""
 
     __slots__ = ()
+    elbo: Any  # An `AmpLoss`, which imports this module.
 
-    def _run(self, method: str, policy: Policy, inspect: Inspector | None) -> Any:
+    def _run(self, method: str, policy: Policy, inspect: Inspector | None) -> Loss:
         owner, arguments = self.elbo, (self.model, self.guide, *self.args)
-        if owner.twin is None:
+        if owner.routed is None:
             with policy, MaskedValues():
                 loss = owner.function(*arguments, **self.kwargs)
             if inspect is not None:
@@ -118,23 +111,23 @@ class WrappedCall(LossCall):
             return loss
         token = _running.set((owner, policy, inspect))
         try:
-            return (owner.function or getattr(owner.twin, method))(*arguments, **self.kwargs)
+            return (owner.function or getattr(owner.routed, method))(*arguments, **self.kwargs)
         finally:
             _running.reset(token)
 
-    def value(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+    def value(self, policy: Policy, inspect: Inspector | None = None) -> Loss:
         return self._run("loss", policy, inspect)
 
-    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Any:
+    def differentiable(self, policy: Policy, inspect: Inspector | None = None) -> Loss:
         return self._run("differentiable_loss", policy, inspect)
 
     def backward(
         self,
         policy: Policy,
-        scale: Any = None,
+        scale: float | None = None,
         stash: GradientStash | None = None,
         inspect: Inspector | None = None,
-    ) -> Any:
+    ) -> Loss:
         if stash is not None:  # A loss may also assign to `.grad`.
             stash.hold(upstream.stored_params().values())
         with (
@@ -145,7 +138,7 @@ class WrappedCall(LossCall):
             if self.elbo.function is not None and getattr(loss, "requires_grad", False):
                 loss.backward(retain_graph=True)
             loss = upstream.tree_map_only(Tensor, Tensor.detach, loss)
-            if isinstance(self.elbo.twin, TraceTailAdaptive_ELBO) and loss == math.inf:
+            if isinstance(self.elbo.routed, TraceTailAdaptive_ELBO) and loss == math.inf:
                 loss = NO_VALUE
             if is_recording() or math.isfinite(total(loss)):
                 statistics.keep()
@@ -154,6 +147,10 @@ class WrappedCall(LossCall):
         for average in baselines().values():  # Pyro's gradient for one goes with the old tensor.
             average.grad = None
         return loss
+
+    def reported(self, losses: list[float]) -> list[float]:
+        has_no_value = isinstance(self.elbo.routed, TraceTailAdaptive_ELBO)
+        return [math.inf if has_no_value and loss == NO_VALUE else loss for loss in losses]
 
     def carried(self) -> list[Tensor]:
         return list(baselines().values())

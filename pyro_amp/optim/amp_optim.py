@@ -4,6 +4,8 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 from pyro.optim import PyroOptim
@@ -12,18 +14,20 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from pyro_amp._internal.files import StrPath, load_safely, plain, save_atomically
+from pyro_amp._internal.files import MapLocation, StrPath, load_safely, plain, save_atomically
 from pyro_amp._internal.finite import all_finite
+from pyro_amp._internal.memory import overlap
 from pyro_amp._internal.warnings import warn
 from pyro_amp.optim import arguments, clipping
 from pyro_amp.optim import row_wise as by_rows
 from pyro_amp.optim.batches import Plan, layout_problem, new_optimizer
-from pyro_amp.optim.graph_update import GraphUpdate
+from pyro_amp.optim.graph_update import GraphUpdate, RecordedStep
 from pyro_amp.optim.registry import Registry
+from pyro_amp.optim.rules import ParamGroup
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS, ScalerTarget, SkipCounter
-from pyro_amp.optim.state import coasts, optimizer_of
+from pyro_amp.optim.state import OptimObj, has_momentum, optimizer_of
 
-Options = dict[str, Any] | Callable[..., dict[str, Any]]
+OptimArgs = ParamGroup | Callable[..., ParamGroup]
 
 
 class Peers(NamedTuple):
@@ -34,22 +38,30 @@ class Peers(NamedTuple):
 
 
 ALONE = Peers()
+_grad = attrgetter("grad")
 
 
 @dataclass
-class _Routine:
-    """What was worked out for the last call, and holds while calls look the same."""
+class _Cache:
+    """What was worked out for one list of parameters, and holds while calls look the same."""
 
-    given: list[int]
-    params: list[Tensor]
+    given: list[int]  # Their ids.
+    params: list[Tensor]  # In name order.
     elsewhere: frozenset[int]
-    status: list[Any] | None = None
-    steppers: list[Any] | None = None
+    are_sparse: list[bool | None] | None = None  # Their gradients; None for a missing one.
+    optim_objs: list[OptimObj] | None = None
     limits: list[dict[str, float]] | None = None
     plan: Plan | None = None
     apart: frozenset[Tensor] = frozenset()  # Those left out of the plan, to be updated by rows.
-    update: GraphUpdate | None = None
-    purpose: tuple | None = None  # What `update` was made for.
+
+
+class _Joined(NamedTuple):
+    """The update that was last made for a compiled step, and what it was made from."""
+
+    step: RecordedStep
+    params: list[Tensor]
+    optim_objs: list[OptimObj]
+    update: GraphUpdate
 
 
 class AmpOptim(PyroOptim):
@@ -71,8 +83,8 @@ class AmpOptim(PyroOptim):
     def __init__(
         self,
         optim_constructor: Callable,
-        optim_args: Options,
-        clip_args: Options | None = None,
+        optim_args: OptimArgs,
+        clip_args: OptimArgs | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
         row_wise: bool = False,
@@ -96,18 +108,19 @@ class AmpOptim(PyroOptim):
     def _start_afresh(self) -> None:
         self.registry = Registry()
         self._hooks: OrderedDict[int, Callable[[str, Tensor], object]] = OrderedDict()
-        self._routine: _Routine | None = None
+        self._cache: _Cache | None = None
+        self._joined: _Joined | None = None
         self._scaler_target = ScalerTarget()
         self._peers = ALONE
 
     @property
-    def optim_objs(self) -> dict[Tensor, Any]:
+    def optim_objs(self) -> dict[Tensor, OptimObj]:
         """Each parameter's own torch optimizer, or scheduler. Changes to one take effect."""
-        return self.registry.steppers
+        return self.registry.optim_objs
 
     @optim_objs.setter
-    def optim_objs(self, steppers: dict[Tensor, Any]) -> None:
-        self.registry.steppers = steppers
+    def optim_objs(self, optim_objs: dict[Tensor, OptimObj]) -> None:
+        self.registry.optim_objs = optim_objs
 
     @property
     def skips(self) -> SkipCounter:
@@ -129,7 +142,7 @@ class AmpOptim(PyroOptim):
         Parameters that are known already are passed at once. `.remove()` the result to stop.
         """
         names = self.registry.names
-        for param in sorted([*self.optim_objs, *self.registry.parked], key=names.__getitem__):
+        for param in sorted([*self.optim_objs, *self.registry.detached], key=names.__getitem__):
             fn(names[param], param)
         handle = RemovableHandle(self._hooks)
         self._hooks[handle.id] = fn
@@ -149,105 +162,109 @@ class AmpOptim(PyroOptim):
         """
         if args and isinstance(args[0], GradScaler):
             grad_scaler, args = args[0], args[1:]
-        routine = self._routine_for(params)
-        params = [p for p in routine.params if p.requires_grad]
+        cache = self._cache_for(params)
+        params = [p for p in cache.params if p.requires_grad]
         searching = False
         if grad_scaler is not None and grad_scaler.is_enabled():
             searching = self._scaler_target.unscale(grad_scaler, params)
         if all_finite([grad for p in params if (grad := p.grad) is not None]):
-            self._apply(routine, params, args, kwargs)
+            self._apply(cache, params, args, kwargs)
         else:
             self._skips.reject({self.registry.names[p]: p for p in params}, searching)
 
     def apply_gradients(self, params: list[Tensor], are_finite: bool, peers: Peers) -> None:
-        """How `SVI` calls: it may have checked the gradients, and share them with other ranks."""
+        """Update for `SVI`, which may have checked the gradients, and may have other ranks."""
         self._peers = peers
         try:
             if are_finite and type(self).__call__ is AmpOptim.__call__:
-                routine = self._routine_for(params)
-                self._apply(routine, [p for p in routine.params if p.requires_grad], (), {})
+                cache = self._cache_for(params)
+                self._apply(cache, [p for p in cache.params if p.requires_grad], (), {})
             else:
                 self(params)
         finally:
             self._peers = ALONE
 
-    def graph_update(
-        self, params: Iterable[Tensor], trained: list[Tensor], dims: list[int | None]
-    ) -> GraphUpdate | None:
-        """The update of a step that uses `params` and trains `trained`, if it has a rule.
+    def graph_update(self, step: RecordedStep) -> GraphUpdate | None:
+        """The update to run inside this compiled step, or None if it must be made afterwards."""
+        joined = self._joined
+        if not (
+            joined is not None
+            and joined.step is step
+            and list(self.registry.optim_objs.values()) == joined.optim_objs
+            and joined.update.is_current()
+        ):
+            joined = self._joined = self._join(step)
+        if joined is None or any(map(is_not, map(_grad, joined.params), repeat(None))):
+            return None  # Gradients that are waiting must be added first.
+        return joined.update
 
-        `dims` has the dimension of the rows for each gradient that comes in rows.
-        """
-        routine = self._routine_for(params)
-        purpose = list(map(id, trained)), dims, list(self.registry.steppers.values())
-        if routine.update is None or routine.purpose != purpose or not routine.update.is_current():
-            routine.update = self._new_graph_update(routine, trained, dims)
-            routine.purpose = *purpose[:2], list(self.registry.steppers.values())
-        return routine.update
-
-    def _new_graph_update(
-        self, routine: _Routine, trained: list[Tensor], dims: list[int | None]
-    ) -> GraphUpdate | None:
-        registry, moving = self.registry, [p for p in routine.params if p.requires_grad]
-        if type(self).__call__ is not AmpOptim.__call__ or not set(trained) <= set(moving):
+    def _join(self, step: RecordedStep) -> _Joined | None:
+        has_own_call = type(self).__call__ is not AmpOptim.__call__
+        if has_own_call or not step.can_be_updated_in_graph or (self.row_wise and step.subsampled):
             return None
-        if not all(p in registry.steppers or registry.names[p] in registry.waiting for p in moving):
+        registry, cache = self.registry, self._cache_for(step.params.values())
+        moving, trained = [p for p in cache.params if p.requires_grad], step.leaves
+        is_known = (p in self.optim_objs or registry.names[p] in registry.waiting for p in moving)
+        if not set(trained) <= set(moving) or not all(is_known):
             return None
-        if not all(map(registry.steppers.__contains__, moving)):  # Loaded state is waiting.
-            self._prepare(routine, moving)
-            routine.status = None
-        optimizers = [optimizer_of(registry.steppers[p]) for p in trained]
-        idle = set(moving).difference(trained)
+        if not all(map(self.optim_objs.__contains__, moving)):  # Loaded state is waiting.
+            self._prepare(cache, moving)
+            cache.are_sparse = None
+        optimizers = list(map(self._optimizer, trained))
         if (
-            not all(map(GraphUpdate.can_serve, trained, dims, optimizers))
-            or any(coasts(p, registry.steppers[p]) for p in idle)
-            or len({p.untyped_storage() for p in trained}) < len(trained)
+            not all(map(GraphUpdate.can_serve, trained, step.dims, optimizers))
+            or any(has_momentum(p, self.optim_objs[p]) for p in set(moving).difference(trained))
+            or overlap(trained)
         ):
             return None
-        return GraphUpdate(trained, dims, optimizers, [registry.limits[p] for p in trained])
+        update = GraphUpdate(trained, step.dims, optimizers, [registry.limits[p] for p in trained])
+        return _Joined(step, cache.params, list(self.optim_objs.values()), update)
 
-    def _apply(self, routine: _Routine, params: list[Tensor], args: tuple, kwargs: dict) -> None:
-        routine.update = None
-        status = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]
-        if status != routine.status or routine.steppers != list(map(self.optim_objs.get, params)):
-            params = self._prepare(routine, params)
-        if routine.limits is not None:
-            clipping.clip(params, routine.limits, self._peers.whole_norms)
-        if routine.elsewhere:
-            params = [p for p in params if id(p) not in routine.elsewhere]
+    def _apply(self, cache: _Cache, params: list[Tensor], args: tuple, kwargs: dict) -> None:
+        """Clip and update, given that the gradients are finite."""
+        self._joined = None
+        are_sparse = [grad if (grad := p.grad) is None else grad.is_sparse for p in params]
+        if are_sparse != cache.are_sparse or cache.optim_objs != list(
+            map(self.optim_objs.get, params)
+        ):
+            params = self._prepare(cache, params)
+        if cache.limits is not None:
+            clipping.clip(params, cache.limits, self._peers.whole_norms)
+        if cache.elsewhere:
+            params = [p for p in params if id(p) not in cache.elsewhere]
         if self.row_wise:
-            params = self._update_rows(routine, params)
+            params = self._update_rows(cache, params)
         if args or kwargs:
             for param in params:
                 self._optimizer(param).step(*args, **kwargs)
         else:
-            if routine.plan is None or not routine.plan.is_current():
-                routine.plan = Plan(list(map(self._optimizer, params)), params)
-            routine.plan.step()
+            if cache.plan is None or not cache.plan.is_current():
+                cache.plan = Plan(list(map(self._optimizer, params)), params)
+            cache.plan.step()
         self._skips.accept()
 
-    def _update_rows(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
-        """Returns the parameters that are still to be updated, as wholes."""
+    def _update_rows(self, cache: _Cache, params: list[Tensor]) -> list[Tensor]:
+        """Update those that move by rows, and return the others."""
         optimizers = {param: self._optimizer(param) for param in params}
         apart = frozenset(p for p in params if by_rows.applies(p, optimizers[p]))
-        if apart != routine.apart:
-            routine.apart, routine.plan = apart, None
+        if apart != cache.apart:
+            cache.apart, cache.plan = apart, None
         for param, optimizer in optimizers.items():
             if param in apart:
                 by_rows.step(optimizer)
         return [param for param in params if param not in apart]
 
-    def _routine_for(self, params: Iterable[Tensor]) -> _Routine:
+    def _cache_for(self, params: Iterable[Tensor]) -> _Cache:
         listed = [params] if isinstance(params, Tensor) else list(params)
         given = list(map(id, listed))
-        routine, elsewhere = self._routine, self._peers.elsewhere
-        if routine is None or routine.given != given or routine.elsewhere != elsewhere:
+        cache, elsewhere = self._cache, self._peers.elsewhere
+        if cache is None or cache.given != given or cache.elsewhere != elsewhere:
             ordered = self.registry.in_name_order(listed, not isinstance(params, set | frozenset))
-            self.registry.park_the_departed(ordered)
-            routine = self._routine = _Routine(given, ordered, elsewhere)
-        return routine
+            self.registry.release_removed(ordered)
+            cache = self._cache = _Cache(given, ordered, elsewhere)
+        return cache
 
-    def _prepare(self, routine: _Routine, params: list[Tensor]) -> list[Tensor]:
+    def _prepare(self, cache: _Cache, params: list[Tensor]) -> list[Tensor]:
         """Meet new parameters, and refuse now what would fail halfway through the update."""
         names = self.registry.names
         newcomers = self.registry.admit(params, self._get_optim, self._limits_for)
@@ -255,8 +272,8 @@ class AmpOptim(PyroOptim):
             for hook in list(self._hooks.values()):
                 hook(names[param], param)
         params = [p for p in params if p.requires_grad]  # A hook may freeze one.
-        steppers = [self.optim_objs[p] for p in params]
-        for param, optimizer in zip(params, map(optimizer_of, steppers)):
+        optim_objs = [self.optim_objs[p] for p in params]
+        for param, optimizer in zip(params, map(optimizer_of, optim_objs)):
             if self.row_wise:
                 by_rows.check_kind(type(optimizer))
             else:
@@ -264,24 +281,24 @@ class AmpOptim(PyroOptim):
             is_whole = not (self.row_wise and by_rows.applies(param, optimizer))
             if is_whole and (problem := layout_problem(optimizer, param.grad)):
                 raise ValueError(f"Cannot update {names[param]!r}: {problem}.")
-            if id(param) in routine.elsewhere:
+            if id(param) in cache.elsewhere:
                 optimizer.state.pop(param, None)
         for param in newcomers if self.row_wise else ():
             if param.grad is not None and not by_rows.applies(param, self._optimizer(param)):
                 by_rows.warn_if_picked(names[param], param.grad)
         limits = [self.registry.limits[p] for p in params]
-        routine.status = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
-        routine.steppers, routine.plan = steppers, None
-        routine.limits = limits if any(limits) else None
+        cache.are_sparse = [p.grad if p.grad is None else p.grad.is_sparse for p in params]
+        cache.optim_objs, cache.plan = optim_objs, None
+        cache.limits = limits if any(limits) else None
         return params
 
     def _optimizer(self, param: Tensor) -> Optimizer:
         return optimizer_of(self.optim_objs[param])
 
-    def _get_optim(self, params: Any) -> Any:
+    def _get_optim(self, params: Tensor) -> OptimObj:  # type: ignore[override]
         return new_optimizer(self.pt_optim_constructor, params, self._get_optim_args(params))
 
-    def _get_optim_args(self, param: Any) -> dict[str, Any]:
+    def _get_optim_args(self, param: Tensor) -> ParamGroup:  # type: ignore[override]
         name = self.registry.names.get(param) or "unnamed"
         options = arguments.per_parameter(self.pt_optim_args, name, "optim_args")
         if options is not self.pt_optim_args:
@@ -307,18 +324,20 @@ class AmpOptim(PyroOptim):
             warn("Ignoring optimizer state that Pyro saved without a name; it fits no parameter.")
             state_dict = {name: state for name, state in state_dict.items() if name is not None}
         self.registry.set_state(state_dict, self._get_optim)
-        self._routine = None
+        self._cache = self._joined = None
 
     def replace_state(self, state_dict: dict[str, dict]) -> None:
         """Like `set_state`, but parameters that it does not mention start afresh."""
         self.registry.set_state(state_dict, self._get_optim, forget_rest=True)
-        self._routine = None
+        self._cache = self._joined = None
 
     def save(self, filename: StrPath) -> None:
         """Write the state. If that fails or is killed, an earlier file stays whole."""
         save_atomically(plain(self.registry.get_state()), filename)
 
-    def load(self, filename: StrPath, map_location: Any = None, weights_only: bool = True) -> None:
+    def load(
+        self, filename: StrPath, map_location: MapLocation = None, weights_only: bool = True
+    ) -> None:
         """Read state. `weights_only=False` also opens files that run code: trust them first."""
         state = load_safely(filename, map_location, weights_only)
         try:
@@ -328,7 +347,7 @@ class AmpOptim(PyroOptim):
 
     def __getstate__(self) -> dict[str, Any]:
         """State travels by name, as in a file. Hooks stay behind, as with torch's optimizers."""
-        live = ("registry", "_hooks", "_routine", "_scaler_target", "_peers")
+        live = ("registry", "_hooks", "_cache", "_joined", "_scaler_target", "_peers")
         state = {key: value for key, value in vars(self).items() if key not in live}
         return {**state, "_saved": self.get_state()}
 

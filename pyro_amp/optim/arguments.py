@@ -2,14 +2,15 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from pyro.params.param_store import (
     module_from_param_with_module_name,
     normalize_param_name,
     user_param_name,
 )
+
+from pyro_amp.optim.rules import ParamGroup
 
 
 def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
@@ -21,8 +22,8 @@ def check_keys(given: Iterable[str], known: Iterable[str], owner: str) -> None:
             raise ValueError(f"{owner} has no option {key!r}. {hint}It takes: {', '.join(known)}.")
 
 
-def check_constructor_keys(constructor: Callable, given: Mapping[str, Any]) -> None:
-    """For an optimizer or a scheduler, whose first argument is supplied by us."""
+def check_constructor_keys(constructor: Callable, given: Iterable[str]) -> None:
+    """Refuse keys that an optimizer or scheduler does not take. We supply its first argument."""
     try:
         accepted = list(inspect.signature(constructor).parameters.values())
     except ValueError:  # A builtin without a signature.
@@ -32,7 +33,7 @@ def check_constructor_keys(constructor: Callable, given: Mapping[str, Any]) -> N
         check_keys(given, [p.name for p in accepted[1:]], owner)
 
 
-def check_dict_or_callable(value: Any, name: str, example: str) -> None:
+def check_dict_or_callable(value: dict | Callable, name: str, example: str) -> None:
     if not (isinstance(value, dict) or callable(value)):
         raise TypeError(
             f"{name} must be a dict such as {example}, or a function of a parameter's name that "
@@ -40,7 +41,7 @@ def check_dict_or_callable(value: Any, name: str, example: str) -> None:
         )
 
 
-def per_parameter(source: dict | Callable, name: str, label: str) -> dict[str, Any]:
+def per_parameter(source: dict | Callable, name: str, label: str) -> ParamGroup:
     """The options for one parameter. Functions take its name whole, or split at the module."""
     if isinstance(source, dict):
         return source

@@ -8,7 +8,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from pyro.optim.adagrad_rmsprop import AdagradRMSProp
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 
 from pyro_amp._internal._upstream import HAS_FUSED_UPDATES, has_step_hooks, set_grad_enabled
 from pyro_amp.optim.kernels import KERNELS, StepCounts
+from pyro_amp.optim.rules import ParamGroup
 
 # In these, no tensor's update depends on which others share its optimizer.
 _TORCH_NAMES = (
@@ -40,12 +40,14 @@ def bare_method(kind: type, name: str) -> Callable:
     return inspect.unwrap(getattr(kind, name)) if kind in SEPARABLE else getattr(kind, name)
 
 
-def new_optimizer(constructor: Any, param: Tensor, options: dict[str, Any]) -> Optimizer:
+def new_optimizer(constructor: Callable, param: Tensor, options: ParamGroup) -> Optimizer:
+    """`constructor([param], **options)`, without importing Dynamo if we know the class."""
     if not (isinstance(constructor, type) and constructor in SEPARABLE):
         return constructor([param], **options)
-    optimizer: Any = object.__new__(constructor)
-    optimizer.add_param_group = partial(bare_method(constructor, "add_param_group"), optimizer)
-    optimizer.__init__([param], **options)
+    optimizer: Optimizer = object.__new__(constructor)
+    add_param_group = partial(bare_method(constructor, "add_param_group"), optimizer)
+    vars(optimizer)["add_param_group"] = add_param_group
+    type(optimizer).__init__(optimizer, [param], **options)
     del optimizer.add_param_group
     return optimizer
 
@@ -75,7 +77,7 @@ class Batch:
         self._counts = StepCounts()
 
     def is_current(self) -> bool:
-        """Schedulers and users change options in place, and hooks come at any time."""
+        """False once a scheduler or a user has changed an option, or added a hook."""
         groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
         return groups == self._groups and not has_step_hooks(*self.optimizers)
 
@@ -93,15 +95,15 @@ class Batch:
             for optimizer, group in zip(self.optimizers, self._groups):  # The rate decayed.
                 optimizer.param_groups[0]["lr"] = group["lr"] = options["lr"]
 
-    def _step_fused(self, options: dict[str, Any], states: list[dict]) -> bool:
+    def _step_fused(self, options: ParamGroup, states: list[dict]) -> bool:
         if self._kernel is None or not all(map(Tensor.is_contiguous, self.params)):
             return False
-        grads: list[Any] = [p.grad for p in self.params]
+        grads: list = [p.grad for p in self.params]
         if not all(map(Tensor.is_contiguous, grads)):
             return False
         return self._kernel(options, self.params, grads, states, self._counts)
 
-    def _step_together(self, options: dict[str, Any], states: list[dict]) -> None:
+    def _step_together(self, options: ParamGroup, states: list[dict]) -> None:
         """Run the class's own `step` once, on a stand-in that shares everyone's state."""
         first = self.optimizers[0]
         stand_in = object.__new__(type(first))
@@ -143,7 +145,7 @@ class Plan:
     """How to step one list of parameters, valid while their options stay as they are."""
 
     def __init__(self, optimizers: list[Optimizer], params: list[Tensor]) -> None:
-        members: dict[Any, tuple[list, list]] = defaultdict(lambda: ([], []))
+        members: dict[tuple | None, tuple[list, list]] = defaultdict(lambda: ([], []))
         for optimizer, param in zip(optimizers, params):
             batch_optimizers, batch_params = members[_batch_key(optimizer, param)]
             batch_optimizers.append(optimizer)
@@ -155,7 +157,7 @@ class Plan:
                 "Adam; or give torch.optim.LBFGS the tensors of pyro_amp.materialize, and a "
                 "closure that calls the ELBO's loss_and_grads."
             )
-        self._batches = [Batch(*member, fusable=key[0]) for key, member in members.items()]
+        self._batches = [Batch(*member, fusable=key[0]) for key, member in members.items() if key]
 
     def is_current(self) -> bool:
         return all(map(Batch.is_current, self._batches))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ WholeNorms = Callable[[list[Tensor], Tensor], Tensor]
 _KEYS = ("clip_global_norm", "clip_norm", "clip_value")
 
 
-def checked_limits(clip_args: Mapping[str, Any]) -> dict[str, float]:
+def checked_limits(clip_args: Mapping[str, float | None]) -> dict[str, float]:
     check_keys(clip_args, _KEYS, "clip_args")
     limits = {key: limit for key, limit in clip_args.items() if limit is not None}
     for key, limit in limits.items():
@@ -41,10 +40,28 @@ def _norms(grads: list[Tensor]) -> Tensor:
     return torch.stack([norm.to(grads[0].device) for norm in norms])
 
 
+def clipped(grads: list[Tensor], limits: list[dict[str, float]]) -> list[Tensor]:
+    """The reference definition, which a compiled step records. `limits` has one entry for each."""
+    grads = list(grads)
+    for key in ("clip_global_norm", "clip_norm"):
+        sharing: dict[tuple, list[int]] = {}
+        for index, own in enumerate(limits):
+            if key in own:
+                sharing.setdefault((own[key], key == "clip_norm" and index), []).append(index)
+        for (limit, _), members in sharing.items():
+            norm = torch.stack([grads[i].double().square().sum() for i in members]).sum().sqrt()
+            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+            for index in members:
+                grads[index] = grads[index] * factor.to(grads[index].dtype)
+    bounds = [own.get("clip_value") for own in limits]
+    return [grad if top is None else grad.clamp(-top, top) for grad, top in zip(grads, bounds)]
+
+
 @torch.no_grad()
 def clip(
     params: list[Tensor], limits: list[dict[str, float]], whole_norms: WholeNorms | None
 ) -> None:
+    """Do what `clipped` does to each `.grad`, in place and with batched kernels."""
     for key in _KEYS:
         sharing: dict[float, list[Tensor]] = defaultdict(list)
         for param, own in zip(params, limits):

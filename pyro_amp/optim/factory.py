@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from pyro_amp.optim.amp_optim import AmpOptim, Options
+from pyro_amp.optim.amp_optim import AmpOptim, OptimArgs
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
 
 Wrapper = TypeVar("Wrapper", bound=AmpOptim)
@@ -11,8 +11,8 @@ Wrapper = TypeVar("Wrapper", bound=AmpOptim)
 
 def factory(wrapper: Callable[..., Wrapper], wrapped: type) -> Callable[..., Wrapper]:
     def make(
-        optim_args: Options,
-        clip_args: Options | None = None,
+        optim_args: OptimArgs,
+        clip_args: OptimArgs | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
         row_wise: bool = False,

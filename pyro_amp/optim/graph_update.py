@@ -1,9 +1,11 @@
 """An optimizer's update in the form that the compiler records behind a step's gradients."""
 
 import math
+from collections.abc import Mapping
 from gc import get_referents
 from itertools import islice
-from operator import is_
+from operator import attrgetter, is_, itemgetter
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,36 +14,40 @@ from torch.optim import Optimizer
 
 from pyro_amp._internal._upstream import has_step_hooks
 from pyro_amp._internal.rows import Rows
-from pyro_amp.optim import row_wise
+from pyro_amp.optim import clipping, row_wise
 from pyro_amp.optim.huge_pages import use_huge_pages
 from pyro_amp.optim.kernels import StepCounts
 from pyro_amp.optim.rules import RULES, SWITCHES
 
-_RATES_AHEAD = 256
+_STEPS_AHEAD = 256  # Coefficients are worked out for so many steps at once.
+_param_groups, _state, _first = attrgetter("param_groups"), attrgetter("state"), itemgetter(0)
 
 
-def _clipped(grads: list[Tensor], limits: list[dict[str, float]]) -> list[Tensor]:
-    """What `clipping.clip` does in place."""
-    grads = list(grads)
-    for key in ("clip_global_norm", "clip_norm"):
-        sharing: dict[tuple, list[int]] = {}
-        for index, own in enumerate(limits):
-            if key in own:
-                sharing.setdefault((own[key], key == "clip_norm" and index), []).append(index)
-        for (limit, _), members in sharing.items():
-            norm = torch.stack([grads[i].double().square().sum() for i in members]).sum().sqrt()
-            factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-            for index in members:
-                grads[index] = grads[index] * factor.to(grads[index].dtype)
-    bounds = [own.get("clip_value") for own in limits]
-    return [grad if top is None else grad.clamp(-top, top) for grad, top in zip(grads, bounds)]
+class RecordedStep(Protocol):
+    """What an optimizer must know of a compiled step to join it."""
+
+    @property
+    def params(self) -> Mapping[str, Tensor]:
+        """All that the step uses."""
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        """Those that get a gradient."""
+
+    @property
+    def dims(self) -> list[int | None]:
+        """For each gradient that covers only some rows, the dimension of those."""
+
+    @property
+    def can_be_updated_in_graph(self) -> bool: ...
+
+    @property
+    def subsampled(self) -> list[tuple[Tensor, int, Tensor]]:
+        """The parameters of which a plate took rows, though their gradients are whole."""
 
 
 class GraphUpdate:
-    """One update of `params`, as an `Effect`.
-
-    The result holds a loss, their gradients, and then the rows of those with a dimension in `dims`.
-    """
+    """One update of `params` by their `Rule`s, as the compiler's `Effect`."""
 
     def __init__(
         self,
@@ -50,128 +56,130 @@ class GraphUpdate:
         optimizers: list[Optimizer],
         limits: list[dict[str, float]],
     ) -> None:
-        self._dims = dims
-        self._params, self._optimizers, self._limits = params, optimizers, limits
-        self._options = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
+        self._dims, self._optimizers, self._limits = dims, optimizers, limits
+        self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
         self._rules = [RULES[type(optimizer)] for optimizer in optimizers]
-        self._names = [rule.moments(options) for rule, options in zip(self._rules, self._options)]
         self._states = [optimizer.state[p] for optimizer, p in zip(optimizers, params)]
         moments = [
-            (state, name) for state, names in zip(self._states, self._names) for name in names
+            [state[name] for name in rule.moments(group)]
+            for rule, group, state in zip(self._rules, self._groups, self._states)
         ]
-        self.tensors = [*params, *(state[name] for state, name in moments)]
+        self._moment_counts = list(map(len, moments))
+        self.tensors = [*params, *(moment for own in moments for moment in own)]
         self.tensors += [state[row_wise.AGES] for state in self._states if row_wise.AGES in state]
         for param, state, dim in zip(params, self._states, dims):
             if dim is not None:
                 use_huge_pages([param, *state.values()])
-        self._steps = [
+
+        # Parameters with equal options and step counts share the coefficients of the first.
+        self._first_steps = [
             float(state.get("step", 0)) if dim is None else math.inf
             for state, dim in zip(self._states, dims)
         ]
+        firsts: dict[str, int] = {}
+        self._leaders = [
+            firsts.setdefault(repr((type(optimizer), {**group, "params": 0}, step)), index)
+            for index, (optimizer, group, step) in enumerate(
+                zip(optimizers, self._groups, self._first_steps)
+            )
+        ]
+        switches = [[bool(group.get(name)) for name in SWITCHES] for group in self._groups]
+        self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
+
         self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
         self._counts = StepCounts()
-        self._taken = 0
-        self._table, self._table_start, self._table_end = np.empty(0), 0, 0  # Of rates.
-        self._clipped_adams = [i for i, options in enumerate(self._options) if "lrd" in options]
-        self._contents = self._present_contents()
-        # Parameters with equal options and age share their rates.
-        kinds = [
-            repr((type(o), {**g, "params": 0}, s))
-            for o, g, s in zip(optimizers, self._options, self._steps)
-        ]
-        firsts: dict[str, int] = {}
-        self._leaders = [firsts.setdefault(kind, index) for index, kind in enumerate(kinds)]
-        self._distinct = list(firsts.values())
-        switches = [[bool(options.get(name)) for name in SWITCHES] for options in self._options]
-        self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
+        self._clipped_adams = [i for i, group in enumerate(self._groups) if "lrd" in group]
+        self._taken = self._table_start = self._table_end = 0
+        self._table = np.empty(0)
+        self._remember_state()
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
-        """Not before the optimizer's first step, which makes its state."""
+        """Whether it has a rule and plain options, and has taken the step that makes its state."""
         if (rule := RULES.get(type(optimizer))) is None or has_step_hooks(optimizer):
             return False
-        options, state = optimizer.param_groups[0], optimizer.state.get(param, {})
-        moments = [state.get(name) for name in rule.moments(options)]
-        numbers = (*options.values(), *options.get("betas", ()))
+        group, state = optimizer.param_groups[0], optimizer.state.get(param, {})
+        moments = [state.get(name) for name in rule.moments(group)]
+        numbers = (*group.values(), *group.get("betas", ()))
         return (
-            len(optimizer.param_groups) == len(options["params"]) == 1
+            len(optimizer.param_groups) == len(group["params"]) == 1
             and param.dtype in (torch.float32, torch.float64)
             and not any(isinstance(value, Tensor) for value in numbers)
-            and not any(map(options.get, ("differentiable", "capturable")))
+            and not any(map(group.get, ("differentiable", "capturable")))
             and row_wise.dim_of(state) == dim
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def _present_contents(self) -> tuple[list, list]:
-        """The optimizers' state as objects, and the counts that tensors among them hold."""
-        tables = [optimizer.state for optimizer in self._optimizers]
-        objects = get_referents(*tables, *self._states)  # What these dicts hold, in one call.
-        return objects, list(map(Tensor.item, self._counters))
+    def _remember_state(self) -> None:
+        # `get_referents` gives what all these dicts hold, in one call.
+        self._known_state = get_referents(*map(_state, self._optimizers), *self._states)
+        self._first_counts = [counter.item() - self._taken for counter in self._counters]
 
     def is_current(self) -> bool:
-        """Schedulers, users and `load` change options and state between steps."""
-        (objects, counts), (known, known_counts) = self._present_contents(), self._contents
+        """False once a scheduler, a user or `load` has changed the optimizers."""
+        state = get_referents(*map(_state, self._optimizers), *self._states)
+        counts = map(float(self._taken).__rsub__, map(Tensor.item, self._counters))
         return (
-            [optimizer.param_groups[0] for optimizer in self._optimizers] == self._options
-            and counts == known_counts
-            and len(objects) == len(known)
-            and all(map(is_, objects, known))
+            list(map(_first, map(_param_groups, self._optimizers))) == self._groups
+            and list(counts) == self._first_counts
+            and len(state) == len(self._known_state)
+            and all(map(is_, state, self._known_state))
             and not has_step_hooks(*self._optimizers)
         )
 
-    def rates(self, count: int) -> Tensor:
+    def coefficients(self, count: int) -> Tensor:
         if self._taken + count > self._table_end:
-            ahead = np.arange(max(count, _RATES_AHEAD)) + (self._taken + 1.0)
-            columns = [
-                np.broadcast_to(column, ahead.shape)
-                for i in self._distinct
-                for column in self._rules[i].rates(self._options[i], self._steps[i] + ahead)
+            ahead = np.arange(max(count, _STEPS_AHEAD)) + (self._taken + 1.0)
+            tables = [
+                self._rules[i].table(self._groups[i], self._first_steps[i] + ahead)
+                for i in dict.fromkeys(self._leaders)
             ]
-            self._table = np.stack(columns, 1, dtype=np.float64)
-            self._table_start, self._table_end = self._taken, self._taken + len(ahead)
-            self._row = np.empty(len(columns))
+            self._table = np.hstack(tables)
+            self._row = self._table[:1].copy()
             self._row_as_tensor = torch.from_numpy(self._row)
+            self._table_start, self._table_end = self._taken, self._taken + len(ahead)
         row = self._taken - self._table_start
         if count > 1:
-            return torch.from_numpy(self._table[row : row + count].ravel())
-        self._row[:] = self._table[row]  # Cheaper than a new tensor for each step.
+            return torch.from_numpy(self._table[row : row + count])
+        self._row[0] = self._table[row]  # Cheaper than a new tensor for each step.
         return self._row_as_tensor
 
-    def apply(self, outputs: list[Tensor], tensors: list[Tensor], rates: Tensor) -> None:
-        count, own_rates, rest = len(self._params), {}, iter(rates.unbind())
-        for index in self._distinct:
-            width = len(self._rules[index].rates(self._options[index], np.ones(1)))
-            own_rates[index] = list(islice(rest, width))
-        state = iter(tensors[count:])
-        moments = [list(islice(state, len(names))) for names in self._names]
-        grads, numbers = outputs[1 : 1 + count], iter(outputs[1 + count :])
+    def apply(self, outputs: list[Tensor], tensors: list[Tensor], coefficients: Tensor) -> None:
+        """`outputs` are the loss, the gradients, and the rows of those that have a dimension."""
+        count = len(self._rules)
+        params, state = tensors[:count], iter(tensors[count:])
+        moments = [list(islice(state, number)) for number in self._moment_counts]
+        grads, row_numbers = outputs[1 : 1 + count], iter(outputs[1 + count :])
         batches = {}
         for index, dim in enumerate(self._dims):
             if dim is not None:
-                batches[index] = row_wise.Repeats(Rows(dim, next(numbers)), next(state))
+                batches[index] = row_wise.RepeatedRows(Rows(dim, next(row_numbers)), next(state))
                 grads[index] = batches[index].summed(grads[index])
-        for index, grad in enumerate(_clipped(grads, self._limits)):
-            rule, options, param = self._rules[index], self._options[index], tensors[index]
-            own = tuple(rate.to(param.dtype) for rate in own_rates[self._leaders[index]])
-            grad = -grad if options.get("maximize") else grad
+        remaining = iter(coefficients.unbind())
+        shared = {
+            leader: list(islice(remaining, len(self._rules[leader].coefficients._fields)))
+            for leader in dict.fromkeys(self._leaders)
+        }
+        for index, grad in enumerate(clipping.clipped(grads, self._limits)):
+            rule, group, param = self._rules[index], self._groups[index], params[index]
+            own = rule.coefficients(*(c.to(param.dtype) for c in shared[self._leaders[index]]))
             if (batch := batches.get(index)) is None:
-                rule.apply(options, param, grad, moments[index], own)
+                rule.apply(group, own, param, grad, moments[index])
             else:
                 grad = batch.spread(grad)
-                row_wise.update(rule, options, batch.visit, param, grad, moments[index], own)
+                row_wise.update(rule, group, own, batch.selection, param, grad, moments[index])
 
     def advance(self, count: int) -> None:
         self._taken += count
         self._counts.advance(self._counters, count)
-        self._contents = self._contents[0], [known + count for known in self._contents[1]]
-        for index in self._clipped_adams:
-            options = self._options[index]
+        for index in self._clipped_adams:  # It keeps its count and its decayed rate in Python.
+            group = self._groups[index]
             self._states[index]["step"] += count
-            for _ in range(count if options["lrd"] != 1 else 0):  # A power would round otherwise.
-                options["lr"] *= options["lrd"]
-            self._optimizers[index].param_groups[0]["lr"] = options["lr"]
+            for _ in range(count if group["lrd"] != 1 else 0):  # A power would round otherwise.
+                group["lr"] *= group["lrd"]
+            self._optimizers[index].param_groups[0]["lr"] = group["lr"]
         if self._clipped_adams:
-            self._contents = self._present_contents()
+            self._remember_state()
 
 
 def _layout(tensor: Tensor) -> tuple:

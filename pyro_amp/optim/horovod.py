@@ -18,7 +18,7 @@ class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
     `horovod_kwargs` go to `horovod.torch.DistributedOptimizer`.
     """
 
-    def __init__(self, pyro_optim: Any, **horovod_kwargs: Any) -> None:
+    def __init__(self, pyro_optim: pyro.optim.PyroOptim, **horovod_kwargs: Any) -> None:
         is_ours = isinstance(pyro_optim, AmpOptim)
         if is_ours and pyro_optim.row_wise:
             raise ValueError("Horovod averages whole gradients. Turn row_wise off.")
@@ -29,18 +29,18 @@ class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
             max_consecutive_skips=pyro_optim.skips.limit if is_ours else MAX_CONSECUTIVE_SKIPS,
         )
         self._horovod_kwargs = horovod_kwargs
-        self._averagers: dict[Tensor, Any] = {}
+        self._averagers: dict[Tensor, torch.optim.Optimizer] = {}
 
     def __call__(self, params: Iterable[Tensor], *args: Any, **kwargs: Any) -> None:
-        params = self._routine_for(params).params  # In name order, the same on every worker.
+        params = self._cache_for(params).params  # In name order, the same on every worker.
         for param in params:
             if param.requires_grad:
                 if param not in self._averagers:
                     self._averagers[param] = self._averager(param)
-                self._averagers[param].synchronize()
+                self._averagers[param].synchronize()  # type: ignore[attr-defined]
         super().__call__(params, *args, **kwargs)
 
-    def _averager(self, param: Tensor) -> Any:
+    def _averager(self, param: Tensor) -> torch.optim.Optimizer:
         """Horovod averages only through an optimizer, so it gets one that is never stepped."""
         import horovod.torch as hvd
 

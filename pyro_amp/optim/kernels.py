@@ -1,13 +1,13 @@
 """One fused call for many tensors, on state kept in the layout of the stock optimizers.
 
-Each kernel returns False, having changed nothing, where it does not apply.
+They follow the definitions in `rules.py`. Each returns False, having changed nothing, where it
+does not apply.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
 
 import torch
 from pyro.optim.clipped_adam import ClippedAdam
@@ -15,14 +15,15 @@ from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.finite import one
+from pyro_amp.optim.rules import ParamGroup
 
 
 class StepCounts:
-    """Adds to tensors on the host through their memory, ten times as fast as torch does."""
+    """Advances optimizers' step counts through their memory, ten times as fast as torch does."""
 
     def __init__(self) -> None:
         self._addresses: list[int] = []
-        self._cells: list[Any] = []
+        self._cells: list[memoryview] = []
 
     def advance(self, steps: list[Tensor], count: int = 1) -> None:
         # Not identity: sending a tensor to another process moves its memory.
@@ -37,7 +38,7 @@ class StepCounts:
             cell[0] += count
 
 
-Kernel = Callable[[dict[str, Any], list[Tensor], list[Tensor], list[dict], StepCounts], bool]
+FusedKernel = Callable[[ParamGroup, list[Tensor], list[Tensor], list[dict], StepCounts], bool]
 
 
 def _columns(params: list[Tensor], states: list[dict], *keys: str) -> list[list[Tensor]] | None:
@@ -136,7 +137,7 @@ def clipped_adam(
     return True
 
 
-KERNELS: dict[type, Kernel] = {
+KERNELS: dict[type, FusedKernel] = {
     torch.optim.Adam: adam,
     torch.optim.AdamW: adam,
     torch.optim.SGD: sgd,

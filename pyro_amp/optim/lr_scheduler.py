@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import pyro.optim
+from torch import Tensor
 
-from pyro_amp.optim.amp_optim import AmpOptim, Options
+from pyro_amp.optim.amp_optim import AmpOptim, OptimArgs
 from pyro_amp.optim.arguments import check_constructor_keys
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
+from pyro_amp.optim.state import OptimObj
 
 
 class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
@@ -21,7 +23,7 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
         self,
         scheduler_constructor: Callable,
         optim_args: dict[str, Any],
-        clip_args: Options | None = None,
+        clip_args: OptimArgs | None = None,
         *,
         max_consecutive_skips: int | None = MAX_CONSECUTIVE_SKIPS,
         row_wise: bool = False,
@@ -47,12 +49,12 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
             row_wise=row_wise,
         )
 
-    def _get_optim(self, params: Any) -> Any:
+    def _get_optim(self, params: Tensor) -> OptimObj:
         return self.pt_scheduler_constructor(super()._get_optim(params), **self.kwargs)
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Advance every parameter's schedule. Takes what the torch scheduler's `step` takes."""
-        parked = [entry.stepper for entry in self.registry.parked.values()]
-        for scheduler in [*self.optim_objs.values(), *parked]:
+        detached = [entry.optim_obj for entry in self.registry.detached.values()]
+        for scheduler in [*self.optim_objs.values(), *detached]:
             scheduler.step(*args, **kwargs)
         self.registry.defer_schedule_step(args, kwargs)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import pyro
 from torch import Tensor
@@ -11,17 +10,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pyro_amp._internal._upstream import mark_stepped, stored_params
 from pyro_amp._internal.params import find_names
 from pyro_amp._internal.warnings import warn
-from pyro_amp.optim.state import MISSED, Parked, load_state, optimizer_of, state_of
+from pyro_amp.optim.state import (
+    MISSED,
+    DetachedOptimizer,
+    OptimObj,
+    load_state,
+    optimizer_of,
+    state_of,
+)
 
-Builder = Callable[[Tensor], Any]
+MakeOptimObj = Callable[[Tensor], OptimObj]
 
 
 class Registry:
+    """Keeps them for an `AmpOptim`, with loaded state that waits for its parameter."""
+
     def __init__(self) -> None:
-        self.steppers: dict[Tensor, Any] = {}
+        self.optim_objs: dict[Tensor, OptimObj] = {}
         self.limits: dict[Tensor, dict[str, float]] = {}
         self.names = WeakIdKeyDictionary()
-        self.parked = WeakIdKeyDictionary()
+        self.detached = WeakIdKeyDictionary()
         # Loaded state stays until its name is stepped: the tensor of that name may yet change.
         self.waiting: dict[str, dict] = {}
         self._from_store: set[Tensor] = set()
@@ -49,46 +57,51 @@ class Registry:
             self.names[param] = name
         return sorted(params, key=self.names.__getitem__)
 
-    def park_the_departed(self, current: list[Tensor]) -> None:
+    def release_removed(self, current: list[Tensor]) -> None:
         """Let go of parameters that left the store. A module may bring one back, so keep state."""
         store = stored_params()
         for param in self._from_store.difference(current):
             if store.get(self.names[param]) is not param:
                 self._from_store.remove(param)
                 limits = self.limits.pop(param)
-                if (stepper := self.steppers.pop(param, None)) is not None:
-                    self.parked[param] = Parked(stepper, limits).detach(param)
+                if (optim_obj := self.optim_objs.pop(param, None)) is not None:
+                    self.detached[param] = DetachedOptimizer(optim_obj, limits).detach(param)
 
     def admit(
-        self, params: list[Tensor], build: Builder, limits_for: Callable[[str], dict[str, float]]
+        self,
+        params: list[Tensor],
+        build: MakeOptimObj,
+        limits_for: Callable[[str], dict[str, float]],
     ) -> list[Tensor]:
         """Give all of `params` an optimizer, or on an error none. Returns those never seen."""
         built = {}
         for param in params:
             name = self.names[param]
-            if param not in self.steppers and (param not in self.parked or name in self.waiting):
+            if param not in self.optim_objs and (
+                param not in self.detached or name in self.waiting
+            ):
                 built[param] = self._build(param, build, self.waiting.get(name)), limits_for(name)
-        first_seen = [param for param in built if param not in self.parked]
+        first_seen = [param for param in built if param not in self.detached]
         for param in params:
-            parked = self.parked.pop(param, None)
+            detached = self.detached.pop(param, None)
             if param in built:
-                self.steppers[param], self.limits[param] = built[param]
-            elif parked is not None:
-                parked.attach(param)
-                self.steppers[param], self.limits[param] = parked.stepper, parked.limits
+                self.optim_objs[param], self.limits[param] = built[param]
+            elif detached is not None:
+                detached.attach(param)
+                self.optim_objs[param], self.limits[param] = detached.optim_obj, detached.limits
             self.waiting.pop(self.names[param], None)
             if stored_params().get(self.names[param]) is param:
                 self._from_store.add(param)
-            mark_stepped(optimizer_of(self.steppers[param]))
+            mark_stepped(optimizer_of(self.optim_objs[param]))
         return first_seen
 
-    def _build(self, param: Tensor, build: Builder, state: dict | None) -> Any:
-        stepper = build(param)
+    def _build(self, param: Tensor, build: MakeOptimObj, state: dict | None) -> OptimObj:
+        optim_obj = build(param)
         if state is not None:
-            load_state(stepper, state, self.names[param], param)
-        return stepper
+            load_state(optim_obj, state, self.names[param], param)
+        return optim_obj
 
-    def defer_schedule_step(self, args: tuple, kwargs: dict[str, Any]) -> None:
+    def defer_schedule_step(self, args: tuple, kwargs: dict) -> None:
         """Loaded schedules must not miss a step taken before their parameter comes back."""
         for name, state in self.waiting.items():
             self.waiting[name] = {**state, MISSED: [*state.get(MISSED, ()), (args, kwargs)]}
@@ -96,7 +109,7 @@ class Registry:
     def _live(self) -> dict[str, Tensor]:
         """Known parameters by name, less those that another tensor has replaced in the store."""
         store = stored_params()
-        named = ((self.names[param], param) for param in self.steppers)
+        named = ((self.names[param], param) for param in self.optim_objs)
         return {name: p for name, p in named if store.get(name, p) is p}
 
     def get_state(self) -> dict[str, dict]:
@@ -105,19 +118,21 @@ class Registry:
                 "Some parameters have no name of their own and came in a set, so their saved "
                 "state may load onto the wrong ones. Pass them in a list, or name their modules."
             )
-        live = {name: state_of(self.steppers[p]) for name, p in self._live().items()}
+        live = {name: state_of(self.optim_objs[p]) for name, p in self._live().items()}
         return dict(sorted({**self.waiting, **live}.items()))
 
-    def set_state(self, states: dict[str, dict], build: Builder, forget_rest: bool = False) -> None:
+    def set_state(
+        self, states: dict[str, dict], build: MakeOptimObj, forget_rest: bool = False
+    ) -> None:
         live = self._live()
         loaded = {name: param for name, param in live.items() if name in states}
         for name, param in loaded.items():  # A trial, so that bad state changes nothing.
             self._build(param, build, states[name])
         for name, param in loaded.items():
-            load_state(self.steppers[param], states[name], name, param)
+            load_state(self.optim_objs[param], states[name], name, param)
         if forget_rest:
             self.waiting.clear()
-            self.parked.clear()
+            self.detached.clear()
             for name in live.keys() - states.keys():
-                self.steppers[live[name]] = build(live[name])
+                self.optim_objs[live[name]] = build(live[name])
         self.waiting.update(copy.deepcopy(states))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -14,48 +14,51 @@ from torch.optim import Optimizer
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.rows import Rows
 from pyro_amp._internal.warnings import warn
-from pyro_amp.optim.rules import RULES, Options, Rule
+from pyro_amp.optim.rules import RULES, ParamGroup, Rule
 
 aten = torch.ops.aten
 AGES = "row_steps"  # In a parameter's state: how many updates each row has had.
 _FEWEST_ROWS, _SUSPICIOUS_SHARE = 16, 0.25
 
 
-def check_kind(kind: Any) -> None:
+def check_kind(kind: type) -> None:
     if kind not in RULES:
-        name = getattr(kind, "__name__", kind)
+        name = kind.__name__
         raise ValueError(f"row_wise=True needs Adam, AdamW, ClippedAdam or SGD, not {name}.")
 
 
-def dim_of(state: dict[str, Any]) -> int | None:
+def dim_of(state: dict[str, Tensor]) -> int | None:
+    """The dimension of the rows, if this is the state of a parameter that moves by rows."""
     return state[AGES].dim() - 1 if AGES in state else None
 
 
-class Visit(NamedTuple):
-    key: list[Tensor | None]  # Indexes the rows.
-    ages: Tensor  # Of all rows.
-    before: Tensor  # Of these.
+class Selection(NamedTuple):
+    """The rows of a parameter that one update moves."""
+
+    key: list[Tensor | None]  # Indexes them.
+    all_ages: Tensor
+    ages: Tensor  # Of these rows, before the update.
 
 
 def update(
     rule: Rule,
-    options: Options,
-    visit: Visit,
+    group: ParamGroup,
+    coefficients: tuple,
+    rows: Selection,
     param: Tensor,
     grad: Tensor,
     moments: Sequence[Tensor],
-    rates: tuple,
 ) -> None:
-    """A row may come twice, if it has the same gradient both times."""
-    ages, wholes = visit.before + 1, [param, *moments]
-    parts = [aten.index(whole, visit.key) for whole in wholes]
+    """Apply `rule` to some rows. One may come twice, if it has the same gradient both times."""
+    ages, wholes = rows.ages + 1, [param, *moments]
+    parts = [aten.index(whole, rows.key) for whole in wholes]
     aligned = ages.view(*ages.shape, *[1] * (grad.dim() - ages.dim()))
-    rule.apply(options, parts[0], grad, parts[1:], rule.aged(options, rates, aligned))
-    for whole, part in zip([*wholes, visit.ages], [*parts, ages]):
-        aten.index_put_(whole, visit.key, part)
+    rule.apply(group, rule.for_rows(group, coefficients, aligned), parts[0], grad, parts[1:])
+    for whole, part in zip([*wholes, rows.all_ages], [*parts, ages]):
+        aten.index_put_(whole, rows.key, part)
 
 
-class Repeats:
+class RepeatedRows:
     """Adds up the gradients of a row that comes more than once, in tensors of fixed shapes.
 
     Each place in the batch writes its number over its row's age, and the one that stays there
@@ -64,7 +67,7 @@ class Repeats:
 
     def __init__(self, rows: Rows, ages: Tensor) -> None:
         key = [*[None] * rows.dim, rows.numbers]
-        self.visit, self._dim = Visit(key, ages, aten.index(ages, key)), rows.dim
+        self.selection, self._dim = Selection(key, ages, aten.index(ages, key)), rows.dim
         places = torch.arange(len(rows.numbers), device=ages.device).to(ages.dtype)
         aten.index_put_(ages, key, places)
         self._leaders = aten.index(ages, key)[(0,) * rows.dim].long()
@@ -78,6 +81,7 @@ class Repeats:
 
 
 def applies(param: Tensor, optimizer: Optimizer) -> bool:
+    """Whether this parameter is to be updated by rows."""
     if (grad := param.grad) is None:
         return False
     has_rows = grad.sparse_dim() if grad.is_sparse else upstream.subsample_marks(param)
@@ -97,13 +101,17 @@ def _added_dims(param: Tensor) -> int:
     return transform.codomain.event_dim - transform.domain.event_dim
 
 
-def row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
-    """A plate marks the rows that it picked last. Any others in use have a gradient."""
-    grad: Any = param.grad
-    marks = upstream.subsample_marks(param)
+def row_gradient(param: Tensor, state: dict[str, Tensor]) -> Tensor:
+    """`.grad` as a sparse tensor of the rows in the batch.
+
+    A plate marks the rows that it picked last. Any others in use have a gradient.
+    """
+    grad, marks = param.grad, upstream.subsample_marks(param)
+    assert grad is not None
     if not grad.is_sparse:
         marked = next(iter(marks), None)
-        dim: Any = dim_of(state) if marked is None else marked + _added_dims(param)
+        dim = dim_of(state) if marked is None else marked + _added_dims(param)
+        assert dim is not None
         in_use = _in_use(grad, dim)
         if marked is not None:
             in_use[marks[marked].to(grad.device)] = True
@@ -113,8 +121,8 @@ def row_gradient(param: Tensor, state: dict[str, Any]) -> Tensor:
     return grad.coalesce()
 
 
-def _complete(state: dict[str, Any], names: list[str], param: Tensor, dims: int) -> None:
-    """Rows that have been updated as a whole are all as old as the parameter."""
+def _complete(state: dict[str, Tensor], names: list[str], param: Tensor, dims: int) -> None:
+    """Add the ages and moments that are missing. Rows begin as old as the parameter is."""
     if AGES not in state:
         age = float(state.get("step", state.get("momentum_buffer") is not None))
         state[AGES] = param.real.new_full(param.shape[:dims], age)
@@ -132,15 +140,14 @@ def _step(optimizer: Optimizer) -> None:
     state, names = optimizer.state[param], rule.moments(options)
     grad = row_gradient(param, state)
     _complete(state, names, param, grad.sparse_dim())
-    numbers = [np.asarray(rate).item() for rate in rule.rates(options, np.full(1, math.inf))]
-    rates = param.real.new_tensor(numbers).unbind()
+    numbers = rule.table(options, np.full(1, math.inf))[0]
+    coefficients = rule.coefficients(*param.real.new_tensor(numbers))
     key: list = list(grad.indices())
-    visit = Visit(key, state[AGES], aten.index(state[AGES], key))
-    values = -grad.values() if options.get("maximize") else grad.values()
-    tensors = [param, values, *(state[name] for name in names)]
+    rows = Selection(key, state[AGES], aten.index(state[AGES], key))
+    tensors = [param, grad.values(), *(state[name] for name in names)]
     if param.is_complex():  # As in torch, the two parts have moments of their own.
         tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
-    update(rule, options, visit, tensors[0], tensors[1], tensors[2:], rates)
+    update(rule, options, coefficients, rows, tensors[0], tensors[1], tensors[2:])
     if "lrd" in options:
         options["lr"] *= options["lrd"]
         state["step"] = state.get("step", 0) + 1
@@ -149,13 +156,13 @@ def _step(optimizer: Optimizer) -> None:
 
 
 def step(optimizer: Optimizer) -> None:
-    """In place of the optimizer's own `step`, for its one parameter."""
+    """Update the optimizer's one parameter by rows, in place of its own `step`."""
     has_hooks = upstream.has_step_hooks(optimizer)
     (Optimizer.profile_hook_step(_step) if has_hooks else _step)(optimizer)
 
 
 def warn_if_picked(name: str, grad: Tensor) -> None:
-    """Of a gradient that is about to move every row, though few rows have any."""
+    """Warn if a gradient is about to move every row, though few rows have any."""
     for dim, length in enumerate(grad.shape):
         if length >= _FEWEST_ROWS and 0 < _in_use(grad, dim).sum() <= _SUSPICIOUS_SHARE * length:
             return warn(

@@ -26,9 +26,11 @@ class SkipCounter:
         self._warned = False
 
     def accept(self) -> None:
+        """Note that an update was made."""
         self.last_was_skipped, self.in_a_row = False, 0
 
     def reject(self, params: Mapping[str, Tensor], scaler_is_searching: bool = False) -> None:
+        """Note that an update was skipped. Warns the first time, and raises at the limit."""
         self.last_was_skipped = True
         self.total += 1
         self.in_a_row += not scaler_is_searching

@@ -2,11 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
+from torch.optim.lr_scheduler import LRScheduler
 
 from pyro_amp._internal._upstream import is_transformed_by_dct, mark_stepped
 from pyro_amp.optim.batches import SEPARABLE, bare_method
@@ -14,30 +15,34 @@ from pyro_amp.optim.row_wise import AGES
 
 # Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.
 MISSED = "missed_steps"
+OptimObj = Optimizer | LRScheduler  # What Pyro keeps for each parameter in `optim_objs`.
 
 
-def optimizer_of(stepper: Any) -> Optimizer:
-    """`stepper` is an optimizer, or a scheduler around one."""
-    return getattr(stepper, "optimizer", stepper)
+def optimizer_of(optim_obj: OptimObj) -> Optimizer:
+    """The optimizer itself, or the one inside a scheduler."""
+    return getattr(optim_obj, "optimizer", optim_obj)  # type: ignore[arg-type]
 
 
-def coasts(param: Tensor, stepper: Any) -> bool:
-    """Whether a step without a gradient moves it, by its momentum."""
-    optimizer = optimizer_of(stepper)
-    state = {} if optimizer is None else optimizer.state.get(param, {})
+def has_momentum(param: Tensor, optim_obj: OptimObj | None) -> bool:
+    """Whether a step without a gradient still moves the parameter."""
+    if optim_obj is None:
+        return False
+    optimizer = optimizer_of(optim_obj)
+    state = optimizer.state.get(param, {})
     return bool(state) and AGES not in state and not isinstance(optimizer, SparseAdam)
 
 
-def state_of(stepper: Any) -> dict[str, Any]:
-    optimizer = optimizer_of(stepper)
+def state_of(optim_obj: OptimObj) -> dict[str, Any]:
+    """Its state as Pyro saves it. The tensors are not copies."""
+    optimizer = optimizer_of(optim_obj)
     saved = bare_method(type(optimizer), "state_dict")(optimizer)
     saved["state"] = {index: state for index, state in saved["state"].items() if state}
-    if optimizer is stepper:
+    if optimizer is optim_obj:
         return saved
-    return {"scheduler": stepper.state_dict(), "optimizer": saved}
+    return {"scheduler": optim_obj.state_dict(), "optimizer": saved}
 
 
-def moments_of(state: dict[str, Any]) -> dict[str, Any]:
+def moments_of(state: dict[str, Any]) -> dict[str, Tensor | int]:
     """What the optimizer has gathered about its parameter, from the result of `state_of`."""
     return state.get("optimizer", state)["state"].get(0, {})
 
@@ -51,11 +56,12 @@ def _bridge_pyro_versions(optimizer: ClippedAdam, problem: str) -> None:
         raise ValueError(f"{problem} uses centered_variance. Upgrade to Pyro 1.9.2 to load it.")
 
 
-def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) -> None:
-    optimizer = optimizer_of(stepper)
+def load_state(optim_obj: OptimObj, state: dict[str, Any], name: str, param: Tensor) -> None:
+    """Load what `state_of` gave, or raise `ValueError` if it is of another kind or shape."""
+    optimizer = optimizer_of(optim_obj)
     state = copy.deepcopy(state)  # torch would go on writing into the caller's tensors.
     problem = f"The saved optimizer state of {name!r}"
-    if ("scheduler" in state) != (optimizer is not stepper):
+    if ("scheduler" in state) != (optimizer is not optim_obj):
         had = "with" if "scheduler" in state else "without"
         raise ValueError(f"{problem} was made {had} a scheduler. Load it into the same kind.")
     # Filling in defaults, as torch does on loading, fails on another optimizer's state.
@@ -78,29 +84,29 @@ def load_state(stepper: Any, state: dict[str, Any], name: str, param: Tensor) ->
                     f"{problem} has shape {tuple(value.shape)}, but the parameter has "
                     f"{tuple(param.shape)}. Load the state that was saved with this model."
                 )
-    if optimizer is not stepper:
-        stepper.load_state_dict(state["scheduler"])
+    if optimizer is not optim_obj:
+        optim_obj.load_state_dict(state["scheduler"])
         mark_stepped(optimizer)
         for args, kwargs in state.get(MISSED, ()):
-            stepper.step(*args, **kwargs)
+            optim_obj.step(*args, **kwargs)
 
 
 @dataclass
-class Parked:
+class DetachedOptimizer:
     """An optimizer cut loose from its parameter, so that it does not keep that alive."""
 
-    stepper: Any
+    optim_obj: OptimObj
     limits: dict[str, float]
     state: dict | None = None
 
-    def detach(self, param: Tensor) -> "Parked":
-        optimizer = optimizer_of(self.stepper)
+    def detach(self, param: Tensor) -> Self:
+        optimizer = optimizer_of(self.optim_obj)
         optimizer.param_groups[0]["params"] = []
         self.state = optimizer.state.pop(param, None)
         return self
 
     def attach(self, param: Tensor) -> None:
-        optimizer = optimizer_of(self.stepper)
+        optimizer = optimizer_of(self.optim_obj)
         optimizer.param_groups[0]["params"] = [param]
         if self.state is not None:
             optimizer.state[param] = self.state

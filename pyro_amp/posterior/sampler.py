@@ -51,7 +51,7 @@ class Sampler:
         if compile not in (False, True, "strict"):
             raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
         self.compile = compile
-        self._jit = Jit(Draw.values_and_validity, PYRO, strict=compile == "strict")
+        self._jit = Jit(Draw.values_and_validity, PYRO, mode=compile)
 
     def __reduce__(self) -> tuple:
         return Sampler, (self.compile,)
@@ -70,7 +70,7 @@ class Sampler:
         wanted = _pick(values, names)
         batched = Batched(program.graph, [*wanted.values()], [test for _, test in tests], feeds)
         if not (program.can_repeat and batched.is_possible(inputs, feeds)):
-            self._jit.expect(count)
+            self._jit.tiers.expect(count)
             yield from _one_by_one(partial(self._replay, draw), names, range(count), given)
             return
         for start in range(0, count, batched.block_size):
@@ -92,8 +92,7 @@ class Sampler:
             cause = "the draws are made inside a Pyro handler"
             self._jit.report(Refusal(cause, "Wrap the model or guide in it instead."))
             return None
-        self._replay(draw, given)
-        return self._jit.find(draw, given) if self._jit.status.compiled else None
+        return self._jit.program_for(draw, given)
 
     @torch.inference_mode(False)
     def _replay(self, draw: Draw, given: Block) -> Block:

@@ -24,7 +24,7 @@ _HINT = (
 
 @contextmanager
 def explaining_empty_data(what: str) -> Iterator[None]:
-    """A plate divides by its number of rows, or asserts that it has some."""
+    """Turn the obscure error of a plate without rows into a clear one."""
     try:
         yield
     except (ZeroDivisionError, AssertionError) as error:
@@ -38,7 +38,7 @@ def explaining_empty_data(what: str) -> Iterator[None]:
 
 
 class ChunkSum:
-    """Each chunk estimates the whole loss, so they are weighted by their share of the rows."""
+    """Sums chunks, each of which estimates the whole loss, weighted by their share of the rows."""
 
     def __init__(self, plate: str) -> None:
         self.plate = plate
@@ -62,10 +62,10 @@ class ChunkSum:
                 sandbox.keep()
             loss, number = loss + result.loss * weight, number + 1
             del chunk  # Or two chunks would be alive while the next is made.
-        return StepResult(loss, params)
+        return StepResult([loss], params)
 
     def _count_rows(self, result: StepResult, number: int) -> float:
-        """Returns the chunk's weight."""
+        """Note which rows the chunk had, and give its weight."""
         if self.plate not in result.plates:
             raise ValueError(f"The model has no plate {self.plate!r} with a size. Check the name.")
         size, given = result.plates[self.plate]

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import pyro.infer
+from pyro.infer import ELBO
 from pyro.optim import PyroOptim
+from torch import Tensor
 
 from pyro_amp._internal.files import StrPath
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.loop import Fit
 from pyro_amp.train.fit.options import Options
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.state import RunState
+from pyro_amp.train.stepper import Stepper
 
 
 class SVI(pyro.infer.SVI):
@@ -26,28 +28,31 @@ class SVI(pyro.infer.SVI):
         model: Callable,
         guide: Callable,
         optim: PyroOptim,
-        loss: Any,
+        loss: ELBO | Callable,
         loss_and_grads: Callable | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads, *args, **kwargs)
-        self._engine = Engine(RunState(self, loss))
+        self._stepper = Stepper(RunState(self, loss))
         self._failed_at: tuple[StrPath | None, int] | None = None
         self.report: Report | None = None
 
     @property
     def steps_taken(self) -> int:
         """The steps so far, skipped ones and those before a `load` included."""
-        return self._engine.state.steps_taken
+        return self._stepper.state.steps_taken
 
     @steps_taken.setter
     def steps_taken(self, count: int) -> None:
-        self._engine.state.steps_taken = count
+        self._stepper.state.steps_taken = count
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one step and return the loss. Non-finite gradients skip the update."""
-        return self._engine.step(args, kwargs).loss
+        losses, error, _ = self._stepper.run(args, kwargs)
+        if error is not None:
+            raise error
+        return losses[0]
 
     def step_chunked(self, chunks: Iterable, plate: str) -> float:
         """Take one step on the full-batch gradient, in the memory of one chunk.
@@ -55,7 +60,7 @@ class SVI(pyro.infer.SVI):
         Each chunk is a tuple of arguments that subsamples `plate`; together they must cover each
         of its rows once. Returns the full loss.
         """
-        return self._engine.step_chunked(chunks, plate).loss
+        return self._stepper.step_chunked(chunks, plate)
 
     def fit(
         self,
@@ -71,7 +76,7 @@ class SVI(pyro.infer.SVI):
         callback_every: int = 1,
         until_converged: bool = False,
         validation: tuple | None = None,
-        schedules: Mapping[str, Callable[[int], Any]] | None = None,
+        schedules: Mapping[str, Callable[[int], float | Tensor]] | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
         recover: bool = False,
     ) -> list[float]:
@@ -113,7 +118,7 @@ class SVI(pyro.infer.SVI):
             recover=recover,
         )
         is_wrapped = getattr(self.step, "__func__", None) is not SVI.step
-        run = Fit(self._engine, self.step, is_wrapped, options)
+        run = Fit(self._stepper, options, self.step if is_wrapped else None)
         self.report = run.report
         try:
             # A retry of a run that failed redoes the steps since its checkpoint.
@@ -125,12 +130,12 @@ class SVI(pyro.infer.SVI):
 
     def save(self, path: StrPath) -> None:
         """Write all that a run needs to continue. An earlier file stays whole if this fails."""
-        self._engine.save(path)
+        self._stepper.save(path)
 
     def load(self, path: StrPath) -> None:
         """Continue from a file that `save` wrote, whether or not the model has run yet."""
-        self._engine.load(self._engine.read(path), path)
+        self._stepper.load(self._stepper.read(path), path)
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         """The loss, without taking a step."""
-        return self._engine.evaluate_loss(args, kwargs)
+        return self._stepper.evaluate_loss(args, kwargs)

@@ -25,9 +25,9 @@ from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.optim import kernels
 from pyro_amp.train import messages
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit import loop
 from pyro_amp.train.group import Group
+from pyro_amp.train.stepper import Stepper
 from tests.devices import stand_in
 from tests.helpers import exhaustive, no_guide, relative_error, values
 from tests.train.test_whole_steps import OPTIMIZERS, assert_identical
@@ -141,20 +141,20 @@ def test_the_zoo_waits_once_a_block(name, gpu, tier, monkeypatch, no_checks):
 
 def waits_by_block(gpu, monkeypatch, svi, steps, args, **options):
     """By the first and last step of each. Whatever lies between two counts for the second."""
-    take_steps, counts = Engine.take_steps, {}
+    take_steps, counts = Stepper.take_steps, {}
     with contextlib.ExitStack() as stack:
         found = stack.enter_context(waits(gpu))
 
-        def counted(engine, block):
+        def counted(stepper, block):
             nonlocal found
-            first, losses = svi.steps_taken, take_steps(engine, block)
+            first, losses = svi.steps_taken, take_steps(stepper, block)
             stack.close()
             counts[first, svi.steps_taken] = len(found)
             found = stack.enter_context(waits(gpu))
             return losses
 
         with monkeypatch.context() as patch:
-            patch.setattr(Engine, "take_steps", counted)
+            patch.setattr(Stepper, "take_steps", counted)
             svi.fit(steps, args, progress=False, **options)
     return counts
 

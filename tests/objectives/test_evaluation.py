@@ -88,9 +88,7 @@ def test_a_model_that_cannot_be_compiled_gives_one_warning():
 
     svi = SVI(model, no_guide, pyro_amp.optim.Adam({}), AmpTraceELBO(compile=True))
     with pytest.warns(PyroAmpWarning, match="random") as caught:
-        losses = {
-            call() for _ in range(EAGER_CALLS + 2) for call in (svi.step, svi.evaluate_loss)
-        }
+        losses = {call() for _ in range(EAGER_CALLS + 2) for call in (svi.step, svi.evaluate_loss)}
     assert len(caught) == 1 and len(losses) == 2 * (EAGER_CALLS + 2)
 
 

@@ -65,7 +65,7 @@ def train(svi, args, steps):
 
 
 def outcome(svi, losses):
-    state = svi._engine.state.state_dict()
+    state = svi._stepper.state.state_dict()
     return losses, values(), state["module_tensors"], state["loss"], svi.steps_taken
 
 

@@ -4,19 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import set_grad_enabled
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit.graph import Graph, Value
 
 
 class Executable(ABC):
-    """Runs one graph, on inputs of the recorded layouts. It is called with gradients off."""
+    """Runs one graph, on inputs of the recorded layouts."""
 
     @abstractmethod
     def run(self, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
-        """The `Flags`, and if they are zero, the outputs, which the caller may keep and change."""
+        """Run once, with gradients off. Gives the `Flags`, and if they are zero, the outputs.
 
+        The caller may keep and change those. It also undoes a flagged run: see `run` below.
+        """
+
+    @torch.no_grad()
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
         """Run up to `count` times, for the effects, and give each run's first output, a number.
 
@@ -35,16 +42,12 @@ class Executable(ABC):
             numbers.append(outputs[0].item())
         return numbers
 
-    def once(self, inputs: list[Tensor]) -> list[float]:
-        """A short cut for `repeat` of one run, in any grad mode. It may decline, and run none."""
-        return []
-
     def release_memory(self) -> None:  # noqa: B027
         """Let go of large buffers that are kept between runs."""
 
 
 class Backend(NamedTuple):
-    """`compile` raises `Refusal` if it cannot, say for lack of a compiler."""
+    """A way to run graphs. `compile` raises `Refusal` if it cannot, say for lack of a compiler."""
 
     name: str
     compile: Callable[[Graph], Executable]
@@ -55,8 +58,23 @@ class Backend(NamedTuple):
     takes_effects: Callable[[Graph], bool]
 
 
+def run(executable: Executable, graph: Graph, inputs: list[Tensor]) -> tuple[int, list[Tensor]]:
+    """Run once. A flagged run leaves the inputs and the random state as they were."""
+    sandbox, was_enabled = Sandbox(random="torch", buffers=None), torch.is_grad_enabled()
+    if graph.written_inputs:
+        sandbox.save(inputs[position] for position in graph.written_inputs)
+    set_grad_enabled(False)
+    try:
+        flags, outputs = executable.run(inputs)
+    finally:
+        set_grad_enabled(was_enabled)
+    if flags:
+        sandbox.roll_back()
+    return flags, outputs
+
+
 def needed_by_effects(graph: Graph) -> list[Value]:
-    """What they read of the results of its operations."""
+    """The results of the graph's operations that its effects read."""
     known = {*graph.inputs, *(value for op in graph.effects for value in op.results)}
     used = dict.fromkeys(value for op in graph.effects for value in op.operands)
     return [value for value in used if value not in known]

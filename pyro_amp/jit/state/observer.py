@@ -1,194 +1,327 @@
-"""Following the user's code line by line, to see which objects it looks at, and how closely."""
+"""Following a call instruction by instruction, to see which objects it reads, and how closely."""
 
 import copy
+import dataclasses
 import gc
+import operator
 import sys
+import sysconfig
 from array import array
 from collections import deque
-from collections.abc import Callable, Hashable
-from operator import attrgetter
+from collections.abc import Callable, Hashable, Iterable
+from importlib.util import resolve_name
 from types import CodeType, FrameType, ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
-from pyro_amp._internal.warnings import is_library
 from pyro_amp.jit import structure
 from pyro_amp.jit.numbers import Number
-from pyro_amp.jit.state.chains import ANY_NAME, Chain, Use, lines_of
-from pyro_amp.jit.state.links import ITEM, MISSING, PLAIN, Link, attribute_links
+from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.state import trust
+from pyro_amp.jit.state.chains import Chain, Step, Use, reads_of
+from pyro_amp.jit.state.links import FIELD, ITEM, MISSING, PLAIN, Link, attribute_links, fields_of
 
 CONTAINERS = (dict, list, tuple, deque, set, frozenset, bytearray, array, np.ndarray)
-_REFLECTION = {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__"}
-_REFLECTION |= {"asdict", "astuple", "deepcopy"}
-_ARRAY_LAYOUT = {"shape", "ndim", "size", "dtype"}
+# These read attributes that no instruction spells out.
+_REFLECTORS = (getattr, hasattr, setattr, vars, dir, operator.attrgetter, operator.methodcaller)
+_REFLECTORS += (copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple)  # type: ignore[assignment]
+_REFLECTOR_IDS = frozenset(map(id, (*_REFLECTORS, dataclasses.replace)))
+_REFLECTING_NAMES = frozenset({"__dict__", "__getattribute__"})
+_ARRAY_LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+Tracer = Callable[[FrameType, str, Any], "Tracer | None"]
 
 
-def shallow_copy(container: Any) -> Any:
-    """Not `copy.copy` alone, which would run a subclass's code."""
-    for kind in (dict, list):
-        if isinstance(container, kind):
-            return kind(container.items() if isinstance(container, dict) else container)
+class Copied(NamedTuple):
+    """A container, and a shallow copy from before the call changed it."""
+
+    container: Any
+    contents: Any
+
+
+def shallow_copy(container: Iterable) -> Iterable:
+    """A copy made without running a subclass's code, as `copy.copy` would."""
+    if isinstance(container, dict):
+        return dict(dict.items(container))
+    if isinstance(container, list):
+        return list(container)
     return container if isinstance(container, tuple) else copy.copy(container)
 
 
 class Observer:
-    """A context in which each line of the user's code is read just before it runs.
+    """A context that looks at what each instruction is about to read, unless its code is trusted.
 
-    Library code only leaves its name. Objects are kept by their `id`, which keeps them alive.
+    It stops at the first thing that it cannot account for, and leaves the cause in `unknown`.
+    Objects are kept by their `id`, which keeps them alive.
     """
 
-    def __init__(self, is_opaque: Callable[[Any], bool]) -> None:
+    def __init__(self, is_opaque: Callable[[object], bool]) -> None:
         self.is_opaque = is_opaque
+        self.unknown: Refusal | None = None
         self.links: dict[int, dict[Hashable, Link]] = {}  # For each object, those that were used.
-        self.roots: dict[int, Any] = {}  # Namespaces, which are reached by no link.
-        self.seen: dict[int, Any] = {}
-        self.measured: set[int] = set()
+        self.roots: dict[int, object] = {}  # Namespaces, which are reached by no link.
+        self.seen: dict[int, object] = {}
+        self.measured: set[int] = set()  # Containers whose length was taken.
         self.handed_on: dict[int, str] = {}  # To code that we cannot follow, and on which line.
-        self.received: set[int] = set()  # As arguments of the user's functions.
-        self.loose_names: set[str] = set()
-        self.uses_reflection = self._imports = False
-        self.user_code: dict[int, CodeType] = {}
-        self.library_code: dict[int, CodeType] = {}
-        # The value of each link, and the contents of each container, before the run changed them.
-        self.first_values: dict[Hashable, tuple[Link, Any]] = {}
-        self.first_contents: dict[int, tuple[Any, Any]] = {}
+        self.received: set[int] = set()  # As arguments of watched functions.
+        self.loose_names: set[str] = set()  # Attributes that were asked of we know not what.
+        self.uses_reflection = self.has_imported = False
+        self.watched_code: dict[int, CodeType] = {}
+        self.trusted_code: dict[int, tuple[CodeType, dict]] = {}  # Each with its globals.
+        self.trusted_receivers: set[type] = set()  # The types of `self` in that code.
+        # The value of each link, and the contents of each container, before the call changed them.
+        self.first_values: dict[Hashable, tuple[Link, object]] = {}
+        self.first_contents: dict[int, Copied] = {}
+        self._is_importing = self._has_seen_instructions = False
 
     def first_value(self, link: Link) -> Any:
         if (known := self.first_values.get(link.address)) is None:
-            contents = self.first_contents.get(id(link.holder)) if link.form == ITEM else None
-            source = link if contents is None else link._replace(holder=contents[1])
+            table = fields_of(link.holder) if link.form == FIELD else link.holder
+            copied = self.first_contents.get(id(table)) if link.form in (FIELD, ITEM) else None
+            source = link if copied is None else Link(copied.contents, ITEM, link.key)
             known = self.first_values[link.address] = link, source.read()
         return known[1]
 
-    def contents(self, container: Any) -> Any:
+    def contents(self, container: Iterable) -> Any:
         if id(container) not in self.first_contents:
-            self.first_contents[id(container)] = container, shallow_copy(container)
-        return self.first_contents[id(container)][1]
+            self.first_contents[id(container)] = Copied(container, shallow_copy(container))
+        return self.first_contents[id(container)].contents
 
     def __enter__(self) -> Self:
         self._previous, self._collects = sys.gettrace(), gc.isenabled()
         gc.disable()  # Finalisers are not part of the call.
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to hear of it beforehand.
         sys.settrace(self._on_call)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        was_displaced = sys.gettrace() != self._on_call
         sys.settrace(self._previous)
         if self._collects:
             gc.enable()
+        if was_displaced or (self.watched_code and not self._has_seen_instructions):
+            self.unknown = self.unknown or Refusal(
+                "another tracer took over while the step was being watched", "Turn it off."
+            )
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Callable | None:
+    def _on_call(self, frame: FrameType, event: str, argument: None) -> Tracer | None:
         code = frame.f_code
-        if self._imports or id(code) in self.library_code:
+        if self.unknown or self._is_importing:
             return None
-        if code.co_name == "<module>":  # A lazy import, which the next call will not make.
-            self._imports, frame.f_trace_lines = True, False
-            return self._on_import
-        module = frame.f_globals.get("__name__") or ""
-        is_new_tuple = module.startswith("namedtuple_") and code.co_filename == "<string>"
-        if is_new_tuple or is_library(module):
-            self.library_code[id(code)] = code
-            return None
-        self.user_code[id(code)] = code
-        self.uses_reflection |= not _REFLECTION.isdisjoint(code.co_names)
-        self.received.update(map(id, frame.f_locals.values()))
-        return self._on_line
+        if id(code) not in self.trusted_code:
+            if code.co_name == "<module>":  # A lazy import, which the next call will not make.
+                self._is_importing = self.has_imported = True
+                frame.f_trace_lines = False
+                return self._on_import
+            module = frame.f_globals.get("__name__") or ""
+            if not (trust.is_trusted(module) or module.startswith("namedtuple_")):
+                return self._watch(frame, module)
+            self.trusted_code[id(code)] = code, frame.f_globals
+        if code.co_varnames[:1] == ("self",):
+            self.trusted_receivers.add(type(frame.f_locals.get("self")))
+        return None
 
-    def _on_import(self, frame: FrameType, event: str, argument: Any) -> Callable:
-        self._imports = event != "return"
+    def _watch(self, frame: FrameType, module: str) -> Tracer | None:
+        if trust.is_standard_library(module) and not _is_called_by_watched_code(frame):
+            return None  # What a trusted library does with it is that library's affair.
+        code = frame.f_code
+        if id(code) not in self.watched_code:
+            self.watched_code[id(code)] = code
+            self._ask_loosely(reads_of(code).loose_names, frame)
+        self.received.update(map(id, frame.f_locals.values()))
+        frame.f_trace = self._on_instruction  # Python 3.13 wants it before the next line.
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        return self._on_instruction
+
+    def _on_import(self, frame: FrameType, event: str, argument: object) -> Tracer:
+        self._is_importing = event != "return"
         return self._on_import
 
-    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Callable:
-        code = frame.f_code
-        if event == "line" and (line := lines_of(code, code.co_filename).get(frame.f_lineno)):
-            where = f"{code.co_filename}:{frame.f_lineno}"
-            self.loose_names |= line.loose_names
-            self.uses_reflection |= ANY_NAME in line.loose_names
-            for chain in line.chains:
-                self._follow(chain, frame, where, line.loose_names)
-            for name in line.imports:
-                self._note_import(name or frame.f_globals.get("__package__") or "", where)
-        return self._on_line
+    def _on_instruction(self, frame: FrameType, event: str, argument: object) -> Tracer | None:
+        if self.unknown:
+            frame.f_trace_opcodes = False
+        elif event == "opcode":
+            self._has_seen_instructions = True
+            for chain in reads_of(frame.f_code).chains.get(frame.f_lasti, ()):
+                self._follow(chain, frame)
+        elif event == "return" and isinstance(argument, ModuleType) and frame.f_back:
+            self._hand_on(argument, frame.f_back)
+        return self._on_instruction
 
-    def _note_import(self, name: str, where: str) -> None:
-        """The name may be relative, so take every module that it could mean."""
-        for key, module in list(sys.modules.items()):
-            if isinstance(module, ModuleType) and f".{key}".endswith(f".{name}"):
-                self.roots[id(module)] = self.seen[id(module)] = module
-                self.handed_on.setdefault(id(module), where)
+    def _mark(self, what: str, frame: FrameType) -> None:
+        self.unknown = self.unknown or unknown_use(what, *_blame(frame))
 
-    def _use(self, holder: Any, links: list[Link]) -> Any:
-        """The present value of the first of `links`, which lead from `holder`."""
-        self.seen[id(holder)] = holder
-        if isinstance(holder, ModuleType | type):
-            self.roots[id(holder)] = holder
+    def _ask_loosely(self, names: Iterable[str], frame: FrameType) -> None:
+        self.loose_names.update(names)
+        self.uses_reflection |= not _REFLECTING_NAMES.isdisjoint(names)
+        for name in trust.EXCEPT_NAMES.intersection(names):
+            self._mark(name, frame)
+
+    def _use(self, holder: object, links: list[Link]) -> object:
+        """Note that `links` lead from `holder`, and give the present value of the first."""
+        self._see(holder)
         for link in links:
             self.links.setdefault(id(holder), {})[link.address] = link
             self.first_value(link)
         return links[0].read() if links else MISSING
 
-    def _follow(self, chain: Chain, frame: FrameType, where: str, loose_names: set[str]) -> None:
-        name = chain.base.value
-        if chain.base.kind == "local":
-            value = frame.f_locals.get(name, MISSING)
-        elif name in (namespace := frame.f_globals):
-            self.roots[id(namespace)] = namespace
-            value = self._use(namespace, [Link(namespace, ITEM, name)])
-        else:
-            return
-        use = chain.use
-        for position, step in enumerate(chain.steps):
-            key = frame.f_locals.get(step.value, MISSING) if step.kind == "local" else step.value
+    def _see(self, value: object) -> None:
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value
+            if isinstance(value, ModuleType | type):
+                self.roots[id(value)] = value
+            else:
+                self.contents(fields_of(value))
+
+    def _base_of(self, chain: Chain, frame: FrameType) -> object:
+        kind, name, _ = chain.base
+        if kind == "local":
+            return frame.f_locals.get(name, MISSING)
+        if kind == "match":
+            self.uses_reflection = True
+        elif kind == "unknown":
+            self._mark(f"the instruction {name}", frame)
+        elif kind == "import":
+            return self._from(sys.modules, resolve_name(name, frame.f_globals.get("__package__")))
+        elif (value := self._from(frame.f_globals, name)) is not MISSING:
+            return value
+        elif chain.use is not Use.OVERWRITTEN:
+            return frame.f_builtins.get(name, MISSING)
+        return MISSING
+
+    def _from(self, namespace: dict, name: str) -> object:
+        self.roots[id(namespace)] = namespace
+        return self._use(namespace, [Link(namespace, ITEM, name)])
+
+    def _follow(self, chain: Chain, frame: FrameType) -> None:
+        value, use = self._base_of(chain, frame), chain.use
+        keys = [
+            frame.f_locals.get(key.value, MISSING) if key.kind == "local" else key.value
+            for _, key in chain.steps
+        ]
+        for position, (step, key) in enumerate(zip(chain.steps, keys)):
             if isinstance(value, np.ndarray) and step.kind == "attribute" and key in _ARRAY_LAYOUT:
                 return
-            found = self._look_up(value, key, step.kind == "attribute")
+            found = self._look_up(value, step, key)
+            if found is _ABSENT:
+                return self._leave(chain.steps[position + 1 :], keys[position + 1 :], frame)
             if found is MISSING:
-                rest = chain.steps[position:]
-                loose_names = loose_names | {s.value for s in rest if s.kind == "attribute"}
-                self.loose_names |= loose_names
-                for local in (s.value for s in rest if s.kind == "local"):
-                    self._hand_on(frame.f_locals.get(local), where, loose_names)
+                self._leave(chain.steps[position:], keys[position:], frame)
                 use = Use.ANY
                 break
             value = found
         if use is Use.ANY or (use is Use.LENGTH and not isinstance(value, CONTAINERS)):
-            self._hand_on(value, where, loose_names)
+            self._hand_on(value, frame)
         elif use is not Use.OVERWRITTEN and not _is_leaf(value):
-            self.seen[id(value)] = value
+            self._see(value)
             if use is Use.LENGTH:
                 self.measured.add(id(value))
 
-    def _look_up(self, holder: Any, key: Any, is_attribute: bool) -> Any:
-        """MISSING if the answer is computed, and not stored."""
+    def _leave(self, steps: list[Step], keys: list, frame: FrameType) -> None:
+        """Account for the rest of a chain, which goes through values that are computed."""
+        for step, key in zip(steps, keys):
+            if step.kind in ("attribute", "getattr") and isinstance(key, str):
+                self._ask_loosely([key], frame)
+            else:
+                self.loose_names.update(["get"] if step.kind == "get" else ())
+                self._hand_on(key, frame)
+
+    def _look_up(self, holder: Any, step: Step, key: object) -> object:
+        """The stored value; `MISSING` if it is computed; or `_ABSENT` if there is surely none."""
+        if isinstance(holder, Tensor) and isinstance(key, str):
+            self._note_tensor(holder)
         if _is_leaf(holder):
             return MISSING
-        if is_attribute:
+        if step.kind in ("attribute", "getattr") and isinstance(key, str):
             links = list(attribute_links(holder, key, self.is_opaque(holder)))
+            if not links and isinstance(holder, ModuleType):
+                links = [Link(holder, FIELD, key)]  # It may come to have one.
             value = self._use(holder, links)
             on_class = [link.read() for link in links if isinstance(link.holder, type)]
             return MISSING if any(hasattr(type(v), "__get__") for v in on_class) else value
-        if type(holder) in (list, tuple) and type(key) is int:
-            is_stored = -len(holder) <= key < len(holder)
-        else:
-            is_stored = type(holder) is dict and type(key) in (int, str) and key in holder
-        return self._use(holder, [Link(holder, ITEM, key)]) if is_stored else MISSING
+        if type(holder) is dict and type(key) in (int, str):
+            value = self._use(holder, [Link(holder, ITEM, key)])
+            return _ABSENT if value is MISSING else value
+        is_index = step.kind == "item" and type(holder) in (list, tuple) and type(key) is int
+        if is_index and -len(holder) <= key < len(holder):  # type: ignore[operator]
+            return self._use(holder, [Link(holder, ITEM, key)])
+        return MISSING
 
-    def _hand_on(self, value: Any, where: str, loose_names: set[str]) -> None:
+    def _note_tensor(self, tensor: Tensor) -> None:
+        """Keep its attributes as they are now, without keeping the tensor's memory."""
+        self.contents(vars(tensor))
+
+    def _hand_on(self, value: object, frame: FrameType) -> None:
+        """Note that `value` goes to code that we cannot follow."""
+        if isinstance(value, Tensor):
+            self._note_tensor(value)
         if _is_leaf(value):
             return
-        self.uses_reflection |= value is attrgetter or isinstance(value, attrgetter)
-        for name in loose_names:  # `self.count += 1` is about to change it.
+        is_module = isinstance(value, ModuleType)
+        for name in reads_of(frame.f_code).loose_names:  # `self.count += 1` is about to change it.
             for link in attribute_links(value, name, self.is_opaque(value)):
                 self.first_value(link)
-        if id(value) not in self.handed_on:
-            self.seen[id(value)], self.handed_on[id(value)] = value, where
-            if isinstance(value, CONTAINERS):
-                self.contents(value)
-                # The container may be a passing one, such as `args`, around lasting objects.
-                for item in (structure.parts(value, structure.MOST_ITEMS) or {}).values():
-                    self._hand_on(item, where, set())
+                if is_module and not isinstance(found := self._use(value, [link]), ModuleType):
+                    self._hand_on(found, frame)
+        if id(value) in self.handed_on:
+            return
+        self._see(value)
+        self.handed_on[id(value)] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.uses_reflection |= not _REFLECTOR_IDS.isdisjoint((id(value), id(type(value))))
+        if what := trust.unknown_part(value):
+            self._mark(what, frame)
+        elif isinstance(value, CONTAINERS):
+            self.contents(value)
+            # The container may be a passing one, such as `args`, around lasting objects.
+            for item in (structure.parts(value, structure.MOST_ITEMS) or {}).values():
+                self._hand_on(item, frame)
 
 
-def _is_leaf(value: Any) -> bool:
+_ABSENT = object()
+
+
+def unknown_use(what: str, where: str | None, through: str | None = None) -> Refusal:
+    """The refusal for a step that uses something which cannot be accounted for."""
+    if what.startswith(("numpy.random", "_random.")):
+        return Refusal(
+            "the model draws from Python's or NumPy's random numbers",
+            "Draw with torch, or pass the draw as a tensor argument.",
+            where,
+        )
+    what = what if through is None else f"{through}, and so {what}"
+    return Refusal(
+        f"the model uses {what}, which a graph can neither repeat nor check",
+        "Use it in the training loop, and pass in what the model needs.",
+        where,
+    )
+
+
+def _blame(frame: FrameType) -> tuple[str, str | None]:
+    """The user's line that led here, or else the package's; and what that line called."""
+    frames: list[FrameType] = []
+    while frame is not None:
+        if frame.f_trace_opcodes and frame.f_trace:
+            frames.append(frame)
+        frame = frame.f_back  # type: ignore[assignment]
+    own = [f for f in frames if not trust.is_standard_library(f.f_globals.get("__name__") or "")]
+    blamed = next((f for f in own if not f.f_code.co_filename.startswith(_INSTALLED)), None)
+    blamed = blamed or next(iter(own or frames), sys._getframe())
+    inner = frames[: frames.index(blamed)] if blamed in frames else []
+    through = inner[-1].f_code.co_qualname if inner else None
+    return f"{blamed.f_code.co_filename}:{blamed.f_lineno}", through
+
+
+def _is_called_by_watched_code(frame: FrameType) -> bool:
+    caller = frame.f_back
+    while caller is not None and caller.f_trace is None:
+        module = caller.f_globals.get("__name__") or ""
+        if module.partition(".")[0] not in trust.PURE_MODULES:
+            return False
+        caller = caller.f_back
+    return caller is not None
+
+
+def _is_leaf(value: object) -> bool:
     return value is MISSING or type(value) is Number or isinstance(value, (Tensor, *PLAIN))

@@ -2,15 +2,14 @@
 
 import functools
 import gc
-import io
-import random
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from enum import IntEnum
 from types import (
     BuiltinMethodType,
+    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -22,23 +21,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyro_amp._internal.warnings import is_library
 from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.state import trust
 from pyro_amp.jit.state.links import (
     ATTRIBUTE,
     CALL,
+    FIELD,
     ITEM,
+    MEMBER,
     MISSING,
     PLAIN,
     Link,
     attribute_links,
-    is_library_class,
+    fields_of,
     same_value,
 )
-from pyro_amp.jit.state.observer import CONTAINERS, Observer
+from pyro_amp.jit.state.observer import CONTAINERS, Copied, Observer, unknown_use
 
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # These show what they hold to the garbage collector alone.
 _WINDOWS: tuple[type, ...] = (
     type(functools.cache(len)),
@@ -46,15 +46,18 @@ _WINDOWS: tuple[type, ...] = (
     *map(type, ({}.keys(), {}.values(), {}.items())),
 )
 # What objects that are written in C refer to.
-_HIDDEN: dict[Any, tuple[str, tuple[str, ...]]] = {
-    MethodType: (ATTRIBUTE, ("__self__", "__func__")),
-    BuiltinMethodType: (ATTRIBUTE, ("__self__",)),
-    functools.partial: (ATTRIBUTE, ("func", "args", "keywords")),
-    property: (ATTRIBUTE, ("fget",)),
-    staticmethod | classmethod: (ATTRIBUTE, ("__func__",)),
-    weakref.ref: (CALL, ("__call__",)),
-    ContextVar: (CALL, ("get",)),
+_MEMBERS = {
+    kind: [vars(kind)[name] for name in names]
+    for kind, names in {
+        MethodType: ("__self__", "__func__"),
+        BuiltinMethodType: ("__self__",),
+        functools.partial: ("func", "args", "keywords"),
+        property: ("fget",),
+        staticmethod: ("__func__",),
+        classmethod: ("__func__",),
+    }.items()
 }
+_GETTERS = {weakref.ref: "__call__", ContextVar: "get"}
 
 
 class Depth(IntEnum):
@@ -65,53 +68,67 @@ class Depth(IntEnum):
     BY_USER = 2  # The same, and if it is an iterator or a random generator, it has advanced.
 
 
-def referents(value: Any) -> set[int]:
+def referents(value: object) -> set[int]:
     return set(map(id, gc.get_referents(value)))
 
 
 class Snapshot:
-    """Walks from `arguments`, `tables` and the namespaces in use, as deep as `observer` saw fit."""
+    """Walks from `arguments`, `tables` and the namespaces in use, as deep as `observer` saw fit.
+
+    If it reaches something that cannot be accounted for, `unknown` says what.
+    """
 
     def __init__(
         self, observer: Observer, arguments: Iterable, tables: Iterable, ignored: Collection[str]
     ) -> None:
+        self.unknown = observer.unknown
         self.links: dict[Hashable, tuple[Link, Any]] = {}  # By address, each with its value.
-        self.sizes: dict[int, tuple[Any, int]] = {}  # Containers, and the `vars` of objects.
-        self.copies: dict[int, tuple[Any, Any]] = {}  # Containers that are compared whole.
+        self.sizes: dict[int, tuple[Sized, int]] = {}  # Containers, and the `vars` of objects.
+        self.fields: set[int] = set()  # Which of those are `vars`.
+        self.copies: dict[int, Copied] = {}  # Containers that are compared whole.
         self.orders: dict[int, tuple[dict, list]] = {}  # Dicts that the user may go through.
-        self.caches: list[tuple[Any, list]] = []  # Cached functions and views, with what they hold.
+        self.caches: list[tuple[object, list]] = []  # Cached functions and views, with contents.
+        # Attributes that a tensor may have been asked for, and that its class does not have.
+        self.tensor_names = {name for name in observer.loose_names if not hasattr(Tensor, name)}
         self.used_by_user: set[Hashable] = set()  # Addresses.
         self.reads_opaque = False
         self._observer, self._ignored = observer, ignored
         self._labels: dict[int, str] = {}
         self._library_names: set[str] = set()
         self._names_by_class: dict[str, set[str]] = defaultdict(set)
-        for code in observer.library_code.values():
+        for code, _ in observer.trusted_code.values():
             names = [*code.co_names, *(c for c in code.co_consts if isinstance(c, str))]
             self._library_names.update(names)
             self._names_by_class[code.co_qualname.partition(".")[0]].update(names)
-        self._library_names.update(code.co_name for code in observer.user_code.values())
+        self._library_names.update(code.co_name for code in observer.watched_code.values())
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
         for value in arguments:
             is_followed = id(value) in observer.received and isinstance(value, CONTAINERS)
             self._pending.append((value, Depth.NAMED if is_followed else Depth.BY_LIBRARY, None))
+        self._depths: dict[int, Depth] = {}
+        self._closures: set[int] = set()  # The code of the functions that were reached.
+        self._walk()
+        self._pending += [(function, Depth.NAMED, None) for function in self._unreached_closures()]
         self._walk()
         self.touched = set(observer.seen)
         self.lines = observer.handed_on
-        del self._observer, self._library_names, self._names_by_class
+        del self._observer, self._library_names, self._names_by_class, self._pending
 
     def _walk(self) -> None:
-        observer, depths = self._observer, {}  # type: ignore[var-annotated]
-        while self._pending:
+        observer, depths = self._observer, self._depths
+        while self._pending and not self.unknown:
             value, depth, where = self._pending.popleft()
             if id(value) in observer.handed_on:
                 depth, where = Depth.BY_USER, observer.handed_on[id(value)]
-            if isinstance(value, (Tensor, *PLAIN)) or depths.get(id(value), -1) >= depth:
+            if isinstance(value, PLAIN) or depths.get(id(value), -1) >= depth:
                 continue
             depths[id(value)] = depth
-            if depth is Depth.BY_USER:
-                _refuse_streams(value, where)
+            if isinstance(value, Tensor):
+                self._tensor(value, where)
+                continue
+            if depth is not Depth.NAMED:
+                self.unknown = _refusal_for(value, depth, where)
             for link in observer.links.get(id(value), {}).values():
                 self.used_by_user.add(link.address)
                 self._note(link, Depth.NAMED, where)
@@ -121,31 +138,63 @@ class Snapshot:
                 self._function(value, where)
             self._object(value, depth, where)
             if len(self.links) > _MOST_LINKS:
-                raise Refusal(
+                self.unknown = Refusal(
                     "the model reads too much Python data to watch for changes",
                     "Keep large data in tensors, and pass it as arguments.",
                 )
 
+    def _unreached_closures(self) -> list[FunctionType]:
+        """Functions that ran with variables of their own, and that a library must have held."""
+        codes = self._observer.watched_code
+        made_here = {
+            id(c) for code in codes.values() for c in code.co_consts if type(c) is CodeType
+        }
+        lost = [
+            code
+            for key, code in codes.items()
+            if set(code.co_freevars) - {"__class__"} and key not in made_here | self._closures
+        ]
+        holders = gc.get_referrers(*lost) if lost and not self.unknown else []
+        return [holder for holder in holders if isinstance(holder, FunctionType)]
+
+    def _tensor(self, tensor: Tensor, where: str | None) -> None:
+        """Its values are the graph's affair, but `.grad` and the user's attributes are ours."""
+        observer, fields = self._observer, vars(tensor)
+        if observer.uses_reflection:
+            self.tensor_names.update(name for name in fields if name[0] != "_")
+        self.tensor_names.discard("unconstrained")  # Pyro's link from a value to its parameter.
+        links = [Link(tensor, FIELD, name) for name in self.tensor_names.intersection(fields)]
+        if "grad" in observer.loose_names and tensor.is_leaf and tensor.requires_grad:
+            links.append(Link(tensor, ATTRIBUTE, "grad"))
+        for link in links:
+            self._note(link, Depth.BY_USER, where)
+        if links:
+            self.sizes[id(fields)] = fields, len(fields)
+
     def _note(self, link: Link, depth: Depth, where: str | None, label: str | None = None) -> None:
         value = self._observer.first_value(link)
+        self.links[link.address] = link, value
         if value is MISSING:
             return
-        self.links[link.address] = link, value
         self._labels.setdefault(id(value), label or self.label(link))
         if depth is Depth.BY_USER:
             self.used_by_user.add(link.address)
         # An object that the run replaced matters only if the run looked at it first.
-        if id(value) in self._observer.seen or link.form == ATTRIBUTE or link.read() is value:
+        if (
+            id(value) in self._observer.seen
+            or link.form in (ATTRIBUTE, MEMBER)
+            or link.read() is value
+        ):
             self._pending.append((value, depth, where))
 
-    def label(self, item: Any) -> str:
+    def label(self, item: object) -> str:
         """A name for a link or a container that the user will recognise."""
         if not isinstance(item, Link):
             return self._labels.get(id(item), "a variable")
         is_name = isinstance(item.key, str) and item.key != "cell_contents"
         return item.key if is_name else self.label(item.holder)
 
-    def _container(self, container: Any, depth: Depth, where: str | None) -> None:
+    def _container(self, container: Collection, depth: Depth, where: str | None) -> None:
         if depth is Depth.NAMED:
             if id(container) in self._observer.measured and not isinstance(container, np.ndarray):
                 self.sizes[id(container)] = container, len(container)
@@ -154,11 +203,11 @@ class Snapshot:
         if isinstance(contents, np.ndarray) and contents.dtype == object:
             self._pending += [(item, depth, where) for item in contents.flat]
         if isinstance(contents, dict) and len(contents) > 1 and depth is Depth.BY_USER:
-            self.orders[id(container)] = container, list(contents)
+            self.orders[id(container)] = container, list(contents)  # type: ignore[assignment]
         items = contents.values() if isinstance(contents, dict) else contents
         has_keys = isinstance(container, dict | list | tuple | deque)
         if not has_keys or (len(items) > _FEW_ITEMS and all(isinstance(v, PLAIN) for v in items)):
-            self.copies[id(container)] = container, contents
+            self.copies[id(container)] = Copied(container, contents)
             return
         self.sizes[id(container)] = container, len(contents)
         for key in contents if isinstance(contents, dict) else range(len(contents)):
@@ -166,9 +215,10 @@ class Snapshot:
 
     def _function(self, function: FunctionType, where: str | None) -> None:
         code, depth = function.__code__, Depth.BY_LIBRARY
-        if not is_library(function.__globals__.get("__name__")):
+        self._closures.add(id(code))
+        if not trust.is_trusted(function.__globals__.get("__name__")):
             self._note(Link(function, ATTRIBUTE, "__code__"), Depth.NAMED, where)  # On reloading.
-            if id(code) not in self._observer.user_code:
+            if id(code) not in self._observer.watched_code:
                 return
             depth = Depth.NAMED  # Its own lines say what it does with its variables.
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
@@ -179,30 +229,36 @@ class Snapshot:
         for key in ("__defaults__", "__kwdefaults__") if depth is Depth.NAMED else ():
             self._note(Link(function, ATTRIBUTE, key), Depth.BY_LIBRARY, where)
 
-    def _object(self, value: Any, depth: Depth, where: str | None) -> None:
+    def _object(self, value: object, depth: Depth, where: str | None) -> None:
         observer, kind = self._observer, type(value)
         is_opaque = observer.is_opaque(value)
         is_code = isinstance(value, ModuleType | type | FunctionType)
         self.reads_opaque |= is_opaque and not is_code and id(value) in observer.seen
-        for hiding, (form, keys) in _HIDDEN.items():
-            for key in keys if isinstance(value, hiding) else ():
-                if not isinstance(getattr(value, "__self__", None), ModuleType):
-                    self._note(Link(value, form, key), depth, where)
+        for base in kind.__mro__:
+            for member in _MEMBERS.get(base, ()):
+                if not isinstance(member.__get__(value), ModuleType):
+                    self._note(Link(value, MEMBER, member), depth, where)
+            if base in _GETTERS:
+                self._note(Link(value, CALL, _GETTERS[base]), depth, where)
         if isinstance(value, _WINDOWS) and depth:
             self.caches.append((value, held := gc.get_referents(value)))
             self._pending += [(item, depth, where) for item in held]
         if is_code and _is_library_code(value):
             return
-        fields = getattr(value, "__dict__", None)
-        if fields is not None and not isinstance(value, ModuleType):  # A new one may hide another.
-            self.sizes[id(fields)] = fields, len(fields)
+        fields = fields_of(value)
+        if kind.__dictoffset__ and not isinstance(value, ModuleType):  # A new one may hide another.
+            self.sizes[id(fields)] = (
+                fields,
+                len(observer.first_contents.get(id(fields), [0, fields])[1]),
+            )
+            self.fields.add(id(fields))
         classes = value.__mro__ if isinstance(value, type) else kind.__mro__
-        user_classes = [kind for kind in classes if not is_library_class(kind)]
+        user_classes = [kind for kind in classes if not trust.is_trusted_class(kind)]
         if user_classes and not isinstance(value, type):
             self._note(Link(value, ATTRIBUTE, "__class__"), Depth.NAMED, where)
         if depth is Depth.NAMED:
             return
-        names = {*(fields or ()), *(name for kind in user_classes for name in vars(kind))}
+        names = {*fields, *(name for kind in user_classes for name in vars(kind))}
         names |= observer.loose_names if is_opaque else set()
         for name in sorted(filter(str.__instancecheck__, names.difference(self._ignored))):
             deeper = self._depth_of(name, classes, bool(user_classes), is_opaque)
@@ -215,39 +271,36 @@ class Snapshot:
         observer = self._observer
         if name in observer.loose_names:
             return Depth.BY_USER
+        is_module = issubclass(classes[0], ModuleType)
+        if observer.uses_reflection and not name.startswith("__") and (is_module or not is_opaque):
+            return Depth.BY_LIBRARY
         if is_opaque:
             return None
-        if observer.uses_reflection and not name.startswith("__"):
-            return Depth.BY_LIBRARY
         if classes[0] is SimpleNamespace:  # Its `==` and `repr` read every field, in C.
             return Depth.NAMED
         if name not in self._library_names or name in ("__dict__", "__weakref__"):
             return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
-        is_shared = is_users or classes[0].__module__ == "argparse"
+        is_shared = is_users
         return Depth.BY_LIBRARY if is_its_own or name[0] == "_" or not is_shared else Depth.NAMED
 
-    def changed_links(self) -> list[tuple[Link, Any, Any]]:
+    def changed_links(self) -> list[tuple[Link, object, object]]:
         """Each with its old and its present value."""
         found = [(link, old, link.read()) for link, old in self.links.values()]
         return [entry for entry in found if not same_value(*entry[1:])]
 
 
-def _is_library_code(value: Any) -> bool:
-    return is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+def _is_library_code(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        return trust.is_trusted(value.__globals__.get("__name__"))
+    return trust.is_trusted(value.__name__ if isinstance(value, ModuleType) else value.__module__)
 
 
-def _refuse_streams(value: Any, where: str | None) -> None:
-    if isinstance(value, _GENERATORS):
-        raise host_randomness(where)
-    if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        raise Refusal("the model advances an iterator", "Pass its item as an argument.", where)
-
-
-def host_randomness(where: str | None) -> Refusal:
-    return Refusal(
-        "the model draws from Python's or NumPy's random numbers",
-        "Draw with torch, or pass the draw as a tensor argument.",
-        where,
-    )
+def _refusal_for(value: object, depth: Depth, where: str | None) -> Refusal | None:
+    """Why a lasting object that was handed to other code cannot be accounted for, if so."""
+    if what := trust.unknown_part(value):
+        return unknown_use(what, where)
+    if depth is Depth.BY_USER and isinstance(value, Iterator):
+        return Refusal("the model advances an iterator", "Pass its item as an argument.", where)
+    return None

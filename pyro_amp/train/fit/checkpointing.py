@@ -12,36 +12,36 @@ from pyro_amp._internal.files import StrPath, prepare_to_save
 from pyro_amp._internal.warnings import warn
 from pyro_amp.optim.arguments import per_parameter
 from pyro_amp.train import optimizers
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.digest import digest
 from pyro_amp.train.fit.keywords import Keywords
 from pyro_amp.train.fit.options import Options
+from pyro_amp.train.stepper import Stepper
 
 
 class Checkpoint:
-    def __init__(self, path: StrPath, engine: Engine, options: Options) -> None:
-        self._path, self._engine, self._options = Path(path).absolute(), engine, options
+    def __init__(self, path: StrPath, stepper: Stepper, options: Options) -> None:
+        self._path, self._stepper, self._options = Path(path).absolute(), stepper, options
         self._data = digest([options.args, options.loader])
         self._held_out, self._keywords = digest(options.validation), Keywords(options.kwargs)
 
     def open(self, may_go_back: bool) -> dict[str, Any] | None:
         """Load the file if there is one, and return the loop's progress as `save` got it."""
-        path, engine, group = self._path, self._engine, self._engine.group
+        path, stepper, group = self._path, self._stepper, self._stepper.group
         group.together("fit", lambda: prepare_to_save(path) if group.rank == 0 else None)
         if not group.any(os.path.exists(path)):
             return None
-        saved = engine.read(path)
+        saved = stepper.read(path)
         if not may_go_back:
             self._compare_with_memory(saved)
-        fit = engine.load(saved, path)
+        fit = stepper.load(saved, path)
         if fit is None:  # Written by `SVI.save`, which knows no losses.
-            if self._options.loader is not None and engine.state.steps_taken:
+            if self._options.loader is not None and stepper.state.steps_taken:
                 warn(
                     f"{path} is from svi.save, which keeps no loader's position, so fit begins a "
                     "new epoch. For an exact resume, let fit write the file: pass checkpoint= "
                     "and checkpoint_every= from the start."
                 )
-            return {"losses": torch.full((engine.state.steps_taken,), math.nan)}
+            return {"losses": torch.full((stepper.state.steps_taken,), math.nan)}
         self._compare_settings(fit.get("settings", {}))
         has_same_keywords = "kwargs" not in fit or self._keywords.resume(fit["kwargs"])
         if fit.get("group_size", group.size) != group.size:  # These were of other shards.
@@ -62,14 +62,14 @@ class Checkpoint:
         return fit
 
     def save(self, progress: dict[str, Any]) -> None:
-        optim, group = self._engine.parts.optim, self._engine.group
+        optim, group = self._stepper.parts.optim, self._stepper.group
         settings = _settings(optim, optimizers.get_state(optim))
         origin = {"data": self._data, "settings": settings, "group_size": group.size}
         given = {"kwargs": self._keywords.state_dict(), "validation": self._held_out}
-        self._engine.save(self._path, {**progress, **origin, **given})
+        self._stepper.save(self._path, {**progress, **origin, **given})
 
     def _compare_with_memory(self, saved: dict[str, Any]) -> None:
-        if saved["steps"] < (taken := self._engine.state.steps_taken):
+        if saved["steps"] < (taken := self._stepper.state.steps_taken):
             raise ValueError(
                 f"{self._path} is from step {saved['steps']}, but this SVI has taken {taken}, "
                 "which resuming would lose. To keep them, name another checkpoint or call "
@@ -77,12 +77,12 @@ class Checkpoint:
             )
         if saved["steps"] == taken:
             there = _rates(saved["optimizer"])
-            for name, rate in _rates(optimizers.get_state(self._engine.parts.optim)).items():
+            for name, rate in _rates(optimizers.get_state(self._stepper.parts.optim)).items():
                 if there.get(name, rate) != rate:
                     return self._warn_of_rate(f"has the rate {there[name]}, not {rate}")
 
     def _compare_settings(self, saved: dict[str, dict]) -> None:
-        for name, given in _settings(self._engine.parts.optim, saved).items():
+        for name, given in _settings(self._stepper.parts.optim, saved).items():
             old = saved.get(name, given)
             if keys := [key for key in {**given, **old} if given.get(key) != old.get(key)]:
                 there, here = ({key: table.get(key) for key in keys} for table in (old, given))

@@ -12,11 +12,11 @@ from torch import Tensor
 from pyro_amp._internal._upstream import stored_params
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train import optimizers
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.distance import assign, flatten, loss_at, ruler
 from pyro_amp.train.fit.monitor import LastStep, Monitor
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.window import Window
+from pyro_amp.train.stepper import Stepper
 
 _TOLERANCE = 0.1  # In posterior sds, for the bias and three standard errors together.
 _RATE_FACTOR = 0.25
@@ -30,8 +30,8 @@ class Convergence(Monitor):
     name = "converged"
     memory: Window
 
-    def __init__(self, engine: Engine, report: Report) -> None:
-        super().__init__(engine, report)
+    def __init__(self, stepper: Stepper, report: Report) -> None:
+        super().__init__(stepper, report)
         self._params: dict[str, Tensor] = {}
         self.memory = Window(names=[], recoveries=0)
         self._start_afresh()
@@ -69,7 +69,7 @@ class Convergence(Monitor):
 
     def _trained(self) -> list[Tensor]:
         """Every parameter met so far: a step need not use them all."""
-        used = {name: p for name, p in self.engine.state.params.items() if p.requires_grad}
+        used = {name: p for name, p in self.stepper.state.params.items() if p.requires_grad}
         if any(self._params.get(name) is not param for name, param in used.items()):
             stored = stored_params()
             known = {name: stored[name] for name in self.memory.names if name in stored}
@@ -77,9 +77,9 @@ class Convergence(Monitor):
         return list(self._params.values())
 
     def _judge(self, last: LastStep, params: list[Tensor]) -> bool:
-        memory, group = self.memory, self.engine.group
+        memory, group = self.memory, self.stepper.group
         mean, drift = memory.mean(), memory.drift().nan_to_num(math.inf)
-        rate = min(optimizers.rates(self.engine.parts.optim), default=1.0)
+        rate = min(optimizers.rates(self.stepper.parts.optim), default=1.0)
         memory.rate = memory.rate or rate
         # The largest of many standard normals is about sqrt(2 log n).
         if group.any(bool(drift.max() > 2.7 + math.sqrt(2 * math.log(len(drift))))):
@@ -89,7 +89,7 @@ class Convergence(Monitor):
         elif memory.earlier is None:
             self._lower_rate(mean)
         else:
-            size, change = ruler(self.engine, last, params, mean), mean - memory.earlier.to(mean)
+            size, change = ruler(self.stepper, last, params, mean), mean - memory.earlier.to(mean)
             noise, distance = 3 * size(memory.standard_error().copysign(change)), size(change)
             bias = distance * _RATE_FACTOR / (1 - _RATE_FACTOR)
             if noise + bias < _TOLERANCE:
@@ -117,7 +117,7 @@ class Convergence(Monitor):
         params = self._trained()
         if memory.samples and (memory.names, memory.recoveries) == self._setting():
             # An average of parameters that are still on their way may lag behind.
-            mean, loss = memory.mean(), partial(loss_at, self.engine, last, params, draws=8)
+            mean, loss = memory.mean(), partial(loss_at, self.stepper, last, params, draws=8)
             if report.reason == self.name or loss(mean) < loss(flatten(params)):
                 assign(params, mean)
         if report.reason == "num_steps":

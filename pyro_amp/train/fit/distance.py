@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pyro_amp._internal.gradients import leaves_of
 from pyro_amp._internal.sandbox import Sandbox
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.monitor import LastStep, mean_loss
 from pyro_amp.train.fit.sites import guide_moments
+from pyro_amp.train.stepper import Stepper
 
 _MAGNIFICATION = 30  # Of a move, so that its effect on the loss stands above rounding.
 
@@ -40,17 +40,17 @@ def _set_to(params: list[Tensor], flat: Tensor) -> Iterator[None]:
 
 
 def loss_at(
-    engine: Engine, last: LastStep, params: list[Tensor], flat: Tensor, draws: int
+    stepper: Stepper, last: LastStep, params: list[Tensor], flat: Tensor, draws: int
 ) -> float:
     try:
         with _set_to(params, flat), warnings.catch_warnings(action="ignore"):
-            return mean_loss(engine, last.args, last.kwargs, draws)
+            return mean_loss(stepper, last.args, last.kwargs, draws)
     except (ValueError, RuntimeError):  # So far out that the model refuses it.
         return math.inf
 
 
 def ruler(
-    engine: Engine, last: LastStep, params: list[Tensor], centre: Tensor
+    stepper: Stepper, last: LastStep, params: list[Tensor], centre: Tensor
 ) -> Callable[[Tensor], float]:
     """A function from a move away from `centre` to its size, which all ranks agree on.
 
@@ -59,23 +59,23 @@ def ruler(
     loss implies, which gives a root mean square.
     """
     with _set_to(params, centre):
-        moments = guide_moments(engine, last.args, last.kwargs)
+        moments = guide_moments(stepper, last.args, last.kwargs)
     shown = {id(leaf) for pair in moments.values() for part in pair for leaf in leaves_of(part)}
     is_hidden = flatten([torch.full_like(p, id(p) not in shown) for p in params]) != 0
 
     def size(move: Tensor) -> float:
         with _set_to(params, centre + move):
-            moved = guide_moments(engine, last.args, last.kwargs)
+            moved = guide_moments(stepper, last.args, last.kwargs)
         sizes = [_shift(pair, moved.get(name)) for name, pair in moments.items()]
         hidden = move * is_hidden * _MAGNIFICATION
-        if count := max(engine.group.exchange(int(hidden.count_nonzero()))):
+        if count := max(stepper.group.exchange(int(hidden.count_nonzero()))):
             # On common noise, a second difference is the move's square in the loss's curvature.
-            loss = partial(loss_at, engine, last, params, draws=2)
+            loss = partial(loss_at, stepper, last, params, draws=2)
             bend = loss(centre + hidden) + loss(centre - hidden) - 2 * loss(centre)
             sizes.append(
                 math.sqrt(abs(bend) / count) / _MAGNIFICATION if bend == bend else math.inf
             )
-        return max(engine.group.exchange(max(sizes, default=0.0)))
+        return max(stepper.group.exchange(max(sizes, default=0.0)))
 
     return size
 

@@ -3,9 +3,9 @@
 import copy
 import math
 import time
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
+import traceback
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from tqdm.auto import tqdm
 
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
+from pyro_amp.jit import Feed
 from pyro_amp.train.chunks import explaining_empty_data
-from pyro_amp.train.engine import Block, Engine
+from pyro_amp.train.feeds import arguments_at
 from pyro_amp.train.fit.batches import Batches
 from pyro_amp.train.fit.checkpointing import Checkpoint
 from pyro_amp.train.fit.convergence import Convergence
@@ -25,6 +26,8 @@ from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.schedules import RateSchedule, Schedules
 from pyro_amp.train.fit.signals import DEFERRED, DeferredSignals
 from pyro_amp.train.fit.validation import Validation
+from pyro_amp.train.safeguards import Safeguards
+from pyro_amp.train.stepper import Stepper, Steps
 
 _SECONDS_PER_BLOCK = 0.1  # So that the bar and Ctrl-C stay lively.
 
@@ -33,86 +36,92 @@ class Fit:
     """One call of `SVI.fit`."""
 
     def __init__(
-        self, engine: Engine, step: Callable[..., float], is_wrapped: bool, options: Options
+        self, stepper: Stepper, options: Options, own_step: Callable[..., float] | None
     ) -> None:
-        """`step` is the public method. If a subclass has wrapped it, it must see every step."""
-        options.check(engine.parts)
+        """`own_step` is the public method, if a subclass has wrapped it. It sees each step."""
+        is_wrapped = own_step is not None
+        options.check(stepper.parts)
         self.report = Report()
-        self._engine, self._step, self._options = engine, step, options
-        self._batches = None if options.loader is None else Batches(options.loader, engine.replicas)
+        self._stepper, self._own_step, self._options = stepper, own_step, options
+        self._safeguards = Safeguards(stepper.state, self._evaluate)
+        self._batches = (
+            None if options.loader is None else Batches(options.loader, stepper.replicas)
+        )
         path = options.checkpoint
-        self._checkpoint = None if path is None else Checkpoint(path, engine, options)
+        self._checkpoint = None if path is None else Checkpoint(path, stepper, options)
         runs_user_code = is_wrapped or options.callback is not None
-        self._rates = RateSchedule(engine, self.report, options.scheduler_interval, runs_user_code)
+        self._rates = RateSchedule(stepper, self.report, options.scheduler_interval, runs_user_code)
         needs_each_step = is_wrapped or self._batches or options.scheduler_interval
-        self._longest_block = 1 if needs_each_step or engine.group.size > 1 else math.inf
+        self._longest_block = 1 if needs_each_step or stepper.group.size > 1 else math.inf
         self._lively_block = 1
         self._recovery: Recovery | None = None
         self._monitors: list[Monitor] = []
         self._args: tuple = ()  # Those of the last step,
-        self._scheduled: dict[str, Any] = {}  # and its scheduled keywords.
-        self._unfinished: dict[str, Any] | None = None  # The run as it was before `_finish`.
+        self._scheduled: dict = {}  # and its scheduled keywords.
+        self._unfinished: dict | None = None  # The run as it was before `_finish`.
 
     def run(self, may_go_back: bool) -> list[float]:
-        """With `may_go_back`, the checkpoint may be older than what is in memory."""
+        """Train, and give the losses. With `may_go_back`, the file may be older than memory."""
         options, report = self._options, self.report
         signals = DeferredSignals(can_save=self._checkpoint is not None)
         self._reset_counters()
+        earlier, self._stepper.safeguards = self._stepper.safeguards, self._safeguards
         try:
             # From before a loader starts its workers, so that they inherit the handlers.
             with signals, explaining_empty_data("A batch"):
                 self._start(self._checkpoint.open(may_go_back) if self._checkpoint else None)
-                hidden = not (options.progress and self._engine.group.rank == 0)
+                hidden = not (options.progress and self._stepper.group.rank == 0)
                 total, done = options.num_steps, report.steps
                 with tqdm(total=total, initial=done, unit="step", disable=hidden) as bar:
                     while report.reason is None:
-                        if self._take_block(signals):
+                        if (steps := self._take_block(signals)) is not None:
                             if not hidden:
                                 self._show(bar)
-                            self._after_block(signals)
+                            self._after_block(signals, steps.has_news)
                 if report.steps > self._resumed_at:
-                    self._engine.check(*self._last_step()[:2])
+                    self._stepper.check(*self._last_step()[:2])
         except BaseException:
             report.reason = report.reason or "error"
             raise
         finally:
-            self._engine.expect(0)
+            self._stepper.safeguards = earlier
+            self._stepper.expect(0)
             self._update_report()
         return list(report.losses)
 
-    def _start(self, saved: dict[str, Any] | None) -> None:
-        engine, options, report = self._engine, self._options, self.report
+    def _start(self, saved: dict | None) -> None:
+        stepper, options, report = self._stepper, self._options, self.report
         saved, unfinished = saved or {}, None
         if (reason := self._reason_to_stay_stopped(saved)) is None and saved.get("unfinished"):
             saved = unfinished = saved["unfinished"]
         report.load_state_dict({**saved, "reason": reason})
-        self._resumed_at, self._first_step = report.steps, engine.state.steps_taken
+        self._resumed_at, self._first_step = report.steps, stepper.state.steps_taken
         self._reset_counters()
-        last_step = engine.state.steps_taken + options.num_steps - report.steps - 1
+        last_step = stepper.state.steps_taken + options.num_steps - report.steps - 1
         self._schedules = Schedules(options.schedules, max(last_step, 0))
         self._schedules.resume(saved.get("schedules", {}))
         if report.steps and (reason or unfinished):
             with Sandbox(buffers=None):  # Build a lazy guide from the saved values.
                 batch = self._batches.next() if self._batches else ()
-                engine.prepare(batch + tuple(options.args), self._schedules.add_to(options.kwargs))
+                stepper.prepare(batch + tuple(options.args), self._schedules.add_to(options.kwargs))
         if unfinished:
-            engine.state.go_back(unfinished["state"])
+            stepper.state.go_back(unfinished["state"])
         if self._batches and saved.get("position") and not reason:
             self._batches.resume(saved["position"])
         if options.recover:
-            self._recovery = Recovery(engine, report)
+            self._recovery = Recovery(stepper, report)
             self._monitors.append(self._recovery)
         if options.until_converged:
-            self._monitors.append(Convergence(engine, report))
+            self._monitors.append(Convergence(stepper, report))
         if options.validation is not None:
-            self._monitors.append(Validation(engine, report, options.validation, self._schedules))
+            self._monitors.append(Validation(stepper, report, options.validation, self._schedules))
         for part in self._parts():
             vars(part.memory).update(saved.get("parts", {}).get(part.name, {}))
 
     def _parts(self) -> list[Monitor | RateSchedule]:
         return [*self._monitors, self._rates]
 
-    def _reason_to_stay_stopped(self, saved: dict[str, Any]) -> str | None:
+    def _reason_to_stay_stopped(self, saved: dict) -> str | None:
         options, reason, done = self._options, saved.get("reason"), len(saved.get("losses", ()))
         is_asked = {
             "converged": options.until_converged,
@@ -132,12 +141,12 @@ class Fit:
             return reason
         return None
 
-    def _take_block(self, signals: DeferredSignals) -> bool:
-        """False if a recovery took the place of any step."""
-        engine, options, most = self._engine, self._options, self._steps_until_due()
-        recovery, first = self._recovery, engine.state.steps_taken
+    def _take_block(self, signals: DeferredSignals) -> Steps | None:
+        """Take the next steps. None if a recovery took their place."""
+        stepper, options, most = self._stepper, self._options, self._steps_until_due()
+        recovery, first = self._recovery, stepper.state.steps_taken
         # Ranks save together, and an error may be on one alone.
-        may_save = self._checkpoint and engine.group.size == 1 and first > self._first_step
+        may_save = self._checkpoint and stepper.group.size == 1 and first > self._first_step
         try:
             values = self._schedules.upcoming(first, most + (recovery is not None))
         except Exception:
@@ -148,25 +157,27 @@ class Fit:
         most = min([jump or most, *map(len, values.values())])
         before = Sandbox(buffers=None, modules=self._modules_with_buffers) if may_save else None
         self._args = self._next_batch() + tuple(options.args)
-        screen = recovery.screen if recovery else None
-        engine.expect(options.num_steps - self.report.steps)
-        wants_meeting = partial(self._wants_meeting, signals)
+        self._safeguards.loss_filter = recovery.loss_filter if recovery else None
+        stepper.expect(options.num_steps - self.report.steps)
+        self._scheduled = {name: column[0] for name, column in values.items()}
+        scheduled = {name: Feed(column) for name, column in values.items()}
         start = time.perf_counter()
         try:
-            losses = engine.take_steps(
-                Block(most, self._step, self._args, options.kwargs, values, screen, wants_meeting)
-            )
-        except Exception as error:
-            self._scheduled = {name: column[0] for name, column in values.items()}
+            steps = self._run_steps({**options.kwargs, **scheduled}, most, signals)
+        except Exception as error:  # From the update, such as too many skips in a row.
             if recovery and recovery.recover_from(error, self._last_step()):
-                return False
-            is_whole = engine.failed_before_update and engine.state.steps_taken == first
-            if before and is_whole and not is_blow_up(error):  # That must not replace a good file.
+                return None
+            raise
+        losses = steps.losses
+        if steps.error is not None:
+            if recovery and recovery.recover_from(steps.error, self._last_step()):
+                return None
+            if before and not is_blow_up(steps.error):  # That must not replace a good file.
                 if self._batches:
                     self._batches.take_back()
                 before.roll_back()
                 self._save()
-            raise
+            raise steps.error
         self._scheduled = self._schedules.use(len(losses))
         self.report.losses += losses
         if recovery and len(losses) == jump:
@@ -174,22 +185,44 @@ class Fit:
         pace = len(losses) / max(time.perf_counter() - start, 1e-6)
         self._lively_block = max(1, int(pace * _SECONDS_PER_BLOCK))
         self._rates.after_steps(self._batches)
-        return True
+        return steps
+
+    def _run_steps(self, kwargs: Mapping, most: int, signals: DeferredSignals) -> Steps:
+        """Have the stepper take them, and name the site at fault if one is not finite."""
+        stepper, args, safeguards = self._stepper, self._args, self._safeguards
+        if most == 1:
+            args, kwargs = arguments_at(0, args, kwargs)
+        try:
+            if self._own_step is None:
+                steps = stepper.run(args, kwargs, most, self._will_have_news(signals))
+            else:
+                steps = _by_own_step(self._own_step, stepper, args, kwargs)
+        except FloatingPointError as error:
+            if fault := safeguards.find_fault():
+                error.add_note(f"In the last step, {fault}.")
+            raise
+        is_skipped = stepper.state.skips.last_was_skipped
+        if steps.losses and (is_skipped or not math.isfinite(steps.losses[-1])):
+            safeguards.name_fault()
+        return steps
+
+    def _evaluate(self, args: tuple, kwargs: Mapping) -> object:
+        return self._stepper.parts.loss(*self._stepper.functions(), *args, **kwargs)
 
     @cached_property
     def _modules_with_buffers(self) -> list[torch.nn.Module]:
-        modules = self._engine.state.modules().values()
+        modules = self._stepper.state.modules().values()
         return [module for module in modules if list(module.buffers(recurse=False))]
 
     def _steps_until_due(self) -> int:
         """How many steps may pass before Python is needed."""
         options, done = self._options, self.report.steps
         most = min(self._longest_block, self._lively_block, options.num_steps - done)
-        if most == 1 or (self._recovery and self._recovery.screen):
+        if most == 1 or (self._recovery and self._recovery.loss_filter):
             return 1
         if options.callback is not None:
             every = options.callback_every
-            most = min(most, every - self._engine.state.steps_taken % every)
+            most = min(most, every - self._stepper.state.steps_taken % every)
         if self._checkpoint is not None:
             most = min(most, options.checkpoint_every - done % options.checkpoint_every)
         return int(min([most, *(monitor.memory.due - done for monitor in self._monitors)]))
@@ -201,7 +234,7 @@ class Fit:
             batch = batches.next()
         else:
             try:
-                batch = self._engine.group.together("reading a batch", batches.next)
+                batch = self._stepper.group.together("reading a batch", batches.next)
             except Exception:
                 batches.take_back()
                 self._save()
@@ -213,7 +246,7 @@ class Fit:
         kwargs = {**self._options.kwargs, **self._scheduled}
         return LastStep(self._args, kwargs, self._schedules.are_final(self._scheduled))
 
-    def _after_block(self, signals: DeferredSignals) -> None:
+    def _after_block(self, signals: DeferredSignals, has_news: bool) -> None:
         options, report = self._options, self.report
         for monitor in self._monitors:
             is_due = report.reason is None and report.steps >= monitor.memory.due
@@ -223,8 +256,8 @@ class Fit:
             self._finish("num_steps")
         stops, signalled = 0.0, list[float]()
         try:
-            if self._engine.must_meet or report.reason:
-                _, (stops, *signalled) = self._engine.group.tally(
+            if has_news or report.reason:
+                _, (stops, *signalled) = self._stepper.group.tally(
                     "fit", self._call_back, lambda wish: [wish, *signals.are_pending()]
                 )
         except BaseException:
@@ -237,15 +270,15 @@ class Fit:
         if any(signalled):
             signals.deliver(number for number, count in zip(DEFERRED, signalled) if count)
 
-    def _wants_meeting(self, signals: DeferredSignals) -> bool:
-        """Whether the step in progress may leave this rank with something to tell the others."""
-        options, steps = self._options, self._engine.state.steps_taken + 1
+    def _will_have_news(self, signals: DeferredSignals) -> bool:
+        """Whether the next step may leave this rank with something to tell the others."""
+        options, steps = self._options, self._stepper.state.steps_taken + 1
         calls_back = options.callback is not None and steps % options.callback_every == 0
         return calls_back or any(signals.are_pending())
 
     def _call_back(self) -> bool:
-        """Only True stops: a callback may well return the loss, or a count of bytes written."""
-        options, steps = self._options, self._engine.state.steps_taken
+        """Whether the callback wants to stop. Only True counts: it may well return the loss."""
+        options, steps = self._options, self._stepper.state.steps_taken
         if options.callback is None or steps % options.callback_every:
             return False
         wish = options.callback(steps, self.report.losses[-1])
@@ -255,34 +288,37 @@ class Fit:
     def _finish(self, reason: str) -> None:
         if self.report.reason is not None:
             return
-        engine, options, last = self._engine, self._options, self._last_step()
+        stepper, options, last = self._stepper, self._options, self._last_step()
         has_recovered = self._recovery is not None and self._recovery.recover_if_needed(last)
         if has_recovered and reason not in ("num_steps", "callback"):
             return
         if self._checkpoint and (options.until_converged or options.validation is not None):
             # Finishing moves the parameters, and a rerun for more steps must not see that.
-            self._unfinished = {**copy.deepcopy(self._progress()), "state": engine.state.snapshot()}
+            self._unfinished = {
+                **copy.deepcopy(self._progress()),
+                "state": stepper.state.snapshot(),
+            }
         self.report.reason = reason
         for part in self._parts():
             part.finish(last)
-        engine.prepare(last.args, last.kwargs)
+        stepper.prepare(last.args, last.kwargs)
 
     def _show(self, bar: tqdm) -> None:
-        postfix = f"loss={self.report.losses[-1]:.6g}, skipped={self._engine.state.skips.total}"
+        postfix = f"loss={self.report.losses[-1]:.6g}, skipped={self._stepper.state.skips.total}"
         bar.set_postfix_str(postfix, refresh=False)
         bar.update(self.report.steps - bar.n)
 
     def _reset_counters(self) -> None:
-        self._counted = time.perf_counter(), self._engine.state.skips.total
+        self._counted = time.perf_counter(), self._stepper.state.skips.total
 
     def _update_report(self) -> None:
         (seconds, skips), report = self._counted, self.report
         self._reset_counters()
         report.seconds += self._counted[0] - seconds
         report.skipped_steps += self._counted[1] - skips
-        report.compile_status = getattr(self._engine.state.elbo, "compile_status", None)
+        report.compile_status = getattr(self._stepper.state.elbo, "compile_status", None)
 
-    def _progress(self) -> dict[str, Any]:
+    def _progress(self) -> dict:
         self._update_report()
         return {
             **self.report.state_dict(),
@@ -295,3 +331,17 @@ class Fit:
     def _save(self) -> None:
         if self._checkpoint is not None and self.report.steps > self._resumed_at:
             self._checkpoint.save({**self._progress(), "unfinished": self._unfinished})
+
+
+def _by_own_step(
+    step: Callable[..., float], stepper: Stepper, args: tuple, kwargs: Mapping
+) -> Steps:
+    """One step through a subclass's `step`, reported as `Stepper.run` would."""
+    taken = stepper.state.steps_taken
+    try:
+        return Steps([step(*args, **kwargs)])
+    except Exception as error:
+        codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        if stepper.state.steps_taken != taken or Stepper.apply.__code__ in codes:
+            raise
+        return Steps([], error)

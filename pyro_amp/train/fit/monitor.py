@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from pyro_amp._internal import random_state
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.train import optimizers
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.report import Report
+from pyro_amp.train.stepper import Stepper
 
 
 class LastStep(NamedTuple):
@@ -27,8 +27,8 @@ class Monitor:
     name: str  # Its key in a checkpoint, and the `reason` when it stops the run.
     memory: SimpleNamespace
 
-    def __init__(self, engine: Engine, report: Report) -> None:
-        self.engine, self.report = engine, report
+    def __init__(self, stepper: Stepper, report: Report) -> None:
+        self.stepper, self.report = stepper, report
 
     def check(self, last: LastStep) -> bool:
         """True stops the run."""
@@ -38,7 +38,7 @@ class Monitor:
         """The run has ended."""
 
     def scale_rates(self, factor: float) -> None:
-        optimizers.scale_rates(self.engine.parts.optim, factor)
+        optimizers.scale_rates(self.stepper.parts.optim, factor)
         self.report.rate_changes.append((self.report.steps, factor))
 
 
@@ -49,6 +49,6 @@ def on_fixed_noise(work: Callable[[], Any]) -> Any:
         return work()
 
 
-def mean_loss(engine: Engine, args: tuple, kwargs: dict, draws: int) -> float:
-    losses = on_fixed_noise(lambda: [engine.evaluate_loss(args, kwargs) for _ in range(draws)])
+def mean_loss(stepper: Stepper, args: tuple, kwargs: dict, draws: int) -> float:
+    losses = on_fixed_noise(lambda: [stepper.evaluate_loss(args, kwargs) for _ in range(draws)])
     return sum(losses) / draws

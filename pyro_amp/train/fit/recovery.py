@@ -1,15 +1,16 @@
 """`recover=True`: back to the last good state, and on at a lower rate."""
 
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
 
 from pyro_amp._internal.warnings import warn
-from pyro_amp.train.engine import Engine, Screen
 from pyro_amp.train.fit.monitor import LastStep, Monitor
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.sites import costliest_site
+from pyro_amp.train.stepper import Stepper
 
 # What each recovery does to the rate. The first may be due to one bad batch, and so is mild.
 _FACTORS = (1 / 2, 1 / 4, 1 / 4, 1 / 4, 1 / 4, 1 / 4)
@@ -29,8 +30,8 @@ class Recovery(Monitor):
 
     name = "recovery"
 
-    def __init__(self, engine: Engine, report: Report) -> None:
-        super().__init__(engine, report)
+    def __init__(self, stepper: Stepper, report: Report) -> None:
+        super().__init__(stepper, report)
         self.memory = SimpleNamespace(good=None, candidate=None, level=None, spread=0.0)
         self.memory.before_jump = False
         self._begin_window()
@@ -38,17 +39,17 @@ class Recovery(Monitor):
     def _begin_window(self) -> None:
         memory, steps = self.memory, self.report.steps
         memory.start, memory.due = steps, steps + max(50, steps // 20)
-        memory.skipped = self.engine.state.skips.total
+        memory.skipped = self.stepper.state.skips.total
 
     @property
-    def screen(self) -> Screen | None:
-        """A corrupt batch comes again each epoch, so after a recovery its update is refused."""
+    def loss_filter(self) -> Callable[[float], bool] | None:
+        """Refuses a loss that leaps, after a recovery: a corrupt batch comes again each epoch."""
         return self._allows if self.memory.level is None or self.report.recoveries else None
 
     def _allows(self, loss: float) -> bool:
         memory = self.memory
         if memory.level is None and math.isfinite(loss):  # Lazy parameters exist only now.
-            memory.good = memory.good or self.engine.state.snapshot()
+            memory.good = memory.good or self.stepper.state.snapshot()
             memory.level, memory.spread = loss, abs(loss)
         return memory.level is None or not loss > self._highest_loss()
 
@@ -68,7 +69,7 @@ class Recovery(Monitor):
             if len(usual) > 9:
                 low, memory.level, high = np.quantile(usual, [0.1, 0.5, 0.9]).tolist()
                 memory.spread, memory.good = high - low, memory.candidate or memory.good
-                memory.candidate = self.engine.state.snapshot()
+                memory.candidate = self.stepper.state.snapshot()
             self._begin_window()
         if memory.before_jump:
             memory.level, memory.before_jump = None, False
@@ -83,7 +84,7 @@ class Recovery(Monitor):
     def _trouble(self, is_settled: bool) -> str | None:
         memory = self.memory
         losses = np.array(self.report.losses[memory.start :])
-        skipped = self.engine.state.skips.total - memory.skipped
+        skipped = self.stepper.state.skips.total - memory.skipped
         if skipped > max(len(losses) / 2, 25):
             return f"{skipped} of {len(losses)} steps were skipped"
         if memory.level is None or not len(finite := losses[np.isfinite(losses)]):
@@ -98,7 +99,7 @@ class Recovery(Monitor):
 
     def recover_from(self, error: Exception, last: LastStep) -> bool:
         """Whether the error is one that a blow-up causes, and has been dealt with."""
-        is_stuck, is_alone = isinstance(error, FloatingPointError), self.engine.group.size == 1
+        is_stuck, is_alone = isinstance(error, FloatingPointError), self.stepper.group.size == 1
         # Only the rank that met a refused value would know of it.
         if self.memory.good is None or not (is_stuck or is_blow_up(error) and is_alone):
             return False
@@ -108,9 +109,9 @@ class Recovery(Monitor):
         return True
 
     def _recover(self, cause: str, last: LastStep) -> None:
-        memory, report, state = self.memory, self.report, self.engine.state
+        memory, report, state = self.memory, self.report, self.stepper.state
         if is_hopeless := len(report.recoveries) >= len(_FACTORS):
-            site = costliest_site(self.engine, last.args, last.kwargs)
+            site = costliest_site(self.stepper, last.args, last.kwargs)
         state.go_back(memory.good)
         if is_hopeless:
             raise FloatingPointError(
@@ -120,7 +121,7 @@ class Recovery(Monitor):
         factor = _FACTORS[len(report.recoveries)]
         self.scale_rates(factor)
         report.recoveries.append((report.steps, cause))
-        self.engine.prepare(last.args, last.kwargs)
+        self.stepper.prepare(last.args, last.kwargs)
         memory.good, memory.candidate = state.snapshot(), None
         self._begin_window()
         warn(

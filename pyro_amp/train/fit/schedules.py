@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_amp._internal.warnings import warn
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.batches import Batches
 from pyro_amp.train.fit.digest import digest
 from pyro_amp.train.fit.report import Report
+from pyro_amp.train.stepper import Stepper
 
 
 class Schedules:
@@ -102,15 +102,15 @@ class RateSchedule:
     name = "scheduler"
 
     def __init__(
-        self, engine: Engine, report: Report, interval: str | None, runs_user_code: bool
+        self, stepper: Stepper, report: Report, interval: str | None, runs_user_code: bool
     ) -> None:
-        self._engine, self._report, self._interval = engine, report, interval
+        self._stepper, self._report, self._interval = stepper, report, interval
         self._must_check = interval is None
         self._checks_at_once = not runs_user_code  # Nobody else could step it during the run.
         self.memory = SimpleNamespace(epochs=0, start=0)  # Those stepped, and where they ended.
 
     def after_steps(self, batches: Batches | None) -> None:
-        if self._interval == "step" and not self._engine.state.skips.last_was_skipped:
+        if self._interval == "step" and not self._stepper.state.skips.last_was_skipped:
             self._step(self._report.losses[-1:])
         elif self._must_check and self._checks_at_once:
             self._warn_if_unmoved()
@@ -120,7 +120,7 @@ class RateSchedule:
     def reach_epoch(self, epoch: int) -> None:
         memory = self.memory
         while self._interval == "epoch" and memory.epochs < epoch:
-            self._engine.group.together("ending an epoch")
+            self._stepper.group.together("ending an epoch")
             self._step(self._report.losses[memory.start :])
             memory.epochs, memory.start = memory.epochs + 1, self._report.steps
 
@@ -129,14 +129,14 @@ class RateSchedule:
             self._warn_if_unmoved()
 
     def _step(self, losses: list[float]) -> None:
-        optim: Any = self._engine.parts.optim
+        optim: Any = self._stepper.parts.optim
         if optim.pt_scheduler_constructor is not ReduceLROnPlateau:
             optim.step()
         elif finite := [loss for loss in losses if math.isfinite(loss)]:
             optim.step(sum(finite) / len(finite))
 
     def _warn_if_unmoved(self) -> None:
-        optim, self._must_check = self._engine.parts.optim, False
+        optim, self._must_check = self._stepper.parts.optim, False
         schedulers = optim.optim_objs.values() if isinstance(optim, PyroLRScheduler) else ()
         if schedulers and not any(getattr(each, "last_epoch", 1) > 0 for each in schedulers):
             warn(

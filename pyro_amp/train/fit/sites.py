@@ -13,8 +13,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_amp._internal.params import run_pair
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.monitor import on_fixed_noise
+from pyro_amp.train.stepper import Stepper
 
 
 class _SiteLog(Messenger):
@@ -26,7 +26,7 @@ class _SiteLog(Messenger):
             self.sites.append(msg)
 
 
-def _sites(engine: Engine, args: tuple, kwargs: dict) -> list[Any]:
+def _sites(stepper: Stepper, args: tuple, kwargs: dict) -> list[Any]:
     """As many as the run reaches: parameters that are being tried may make it fail."""
     with (
         _SiteLog() as log,
@@ -35,14 +35,14 @@ def _sites(engine: Engine, args: tuple, kwargs: dict) -> list[Any]:
         warnings.catch_warnings(action="ignore"),
         suppress(ValueError, RuntimeError),
     ):
-        on_fixed_noise(lambda: run_pair(*engine.functions(), args, kwargs))
+        on_fixed_noise(lambda: run_pair(*stepper.functions(), args, kwargs))
     return log.sites
 
 
-def costliest_site(engine: Engine, args: tuple, kwargs: dict) -> str:
+def costliest_site(stepper: Stepper, args: tuple, kwargs: dict) -> str:
     """Names the site with the largest term of the loss."""
     costs: dict[str, float] = {}
-    for site in _sites(engine, args, kwargs):
+    for site in _sites(stepper, args, kwargs):
         with suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
             term = scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
             size = term.sum().abs().nan_to_num(math.inf, math.inf).item()
@@ -50,10 +50,10 @@ def costliest_site(engine: Engine, args: tuple, kwargs: dict) -> str:
     return f"site {max(costs, key=costs.__getitem__)!r}" if costs else "the code before any site"
 
 
-def guide_moments(engine: Engine, args: tuple, kwargs: dict) -> dict[str, tuple[Tensor, Tensor]]:
+def guide_moments(stepper: Stepper, args: tuple, kwargs: dict) -> dict[str, tuple[Tensor, Tensor]]:
     """The mean and sd of each latent site whose distribution in the guide knows them."""
     first: dict[str, Any] = {}  # The guide runs before the model.
-    for site in _sites(engine, args, kwargs):
+    for site in _sites(stepper, args, kwargs):
         if not site["is_observed"]:
             first.setdefault(site["name"], site["fn"])
     moments = {}

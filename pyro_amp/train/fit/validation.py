@@ -6,10 +6,10 @@ from typing import Any
 
 from pyro_amp._internal.modules import eval_mode
 from pyro_amp._internal.warnings import warn
-from pyro_amp.train.engine import Engine
 from pyro_amp.train.fit.monitor import LastStep, Monitor, mean_loss
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.schedules import Schedules
+from pyro_amp.train.stepper import Stepper
 
 _DRAWS = 8  # The best state for a single draw of noise is one sd from the best for all.
 _PATIENCE = 5  # Checks without a new best.
@@ -20,16 +20,16 @@ class Validation(Monitor):
 
     name = "validation"
 
-    def __init__(self, engine: Engine, report: Report, args: tuple, schedules: Schedules) -> None:
-        super().__init__(engine, report)
+    def __init__(self, stepper: Stepper, report: Report, args: tuple, schedules: Schedules) -> None:
+        super().__init__(stepper, report)
         self._args, self._schedules = tuple(args), schedules
         self.memory = SimpleNamespace(due=report.steps + 1, lowest=math.inf, best=None, misses=0)
 
     def _held_out_loss(self, kwargs: dict[str, Any]) -> float:
         kwargs = self._schedules.add_to(kwargs)  # Losses at changing values are not comparable.
-        with eval_mode(self.engine.state.modules().values()):
+        with eval_mode(self.stepper.state.modules().values()):
             try:
-                return mean_loss(self.engine, self._args, kwargs, _DRAWS)
+                return mean_loss(self.stepper, self._args, kwargs, _DRAWS)
             except Exception as error:
                 error.add_note("This came from the held-out loss: check `validation`.")
                 raise
@@ -51,7 +51,7 @@ class Validation(Monitor):
         report.held_out = [pair for pair in report.held_out if pair[0] != report.steps]
         report.held_out.append((report.steps, loss))
         if is_best := loss < memory.lowest:
-            memory.lowest, memory.best = loss, self.engine.state.snapshot()
+            memory.lowest, memory.best = loss, self.stepper.state.snapshot()
             report.best_step = report.steps
         return is_best
 
@@ -62,6 +62,6 @@ class Validation(Monitor):
         if self.memory.best is None:
             warn("The held-out loss was never finite. Check the data in `validation`.")
             return
-        self.engine.state.go_back(self.memory.best)
+        self.stepper.state.go_back(self.memory.best)
         if self.report.best_step == self.report.steps:  # Averaging has made it worse since.
             self.report.held_out = earlier

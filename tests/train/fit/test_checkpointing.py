@@ -95,7 +95,7 @@ def test_reopening_a_finished_fit_moves_no_statistics(path):
     for seed in (0, 1):
         svi, args = start("plain", seed)
         svi.fit(2, args, checkpoint=path)
-        states.append(svi._engine.state.state_dict()["module_tensors"])
+        states.append(svi._stepper.state.state_dict()["module_tensors"])
     assert any("running_mean" in name for name in states[0])
     torch.testing.assert_close(*states, rtol=0, atol=0)
 

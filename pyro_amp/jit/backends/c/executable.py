@@ -5,12 +5,10 @@ import struct
 from array import array
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_amp._internal import random_state
 from pyro_amp.jit.backends.base import Executable
 from pyro_amp.jit.backends.c import calls
 from pyro_amp.jit.backends.c.noise import Noise
@@ -21,7 +19,8 @@ from pyro_amp.jit.graph import Flags, Graph
 
 _NO_ROWS, _NO_MOVES = array("q", [0]), array("q", [-1])
 _address = Tensor.data_ptr
-_CPU = torch.device("cpu")
+_CPU, _ONE = torch.device("cpu"), ctypes.c_int64(1)
+_generator = torch.default_generator
 
 
 def _pointer(table: array) -> ctypes.c_void_p:
@@ -29,6 +28,8 @@ def _pointer(table: array) -> ctypes.c_void_p:
 
 
 class CExecutable(Executable):
+    """Runs a graph's tables in C, and between them, the operators that only torch has."""
+
     def __init__(self, graph: Graph, program: Program, library: ctypes.CDLL) -> None:
         self._program, self._library = program, library
         library.repeat.restype = ctypes.c_int64
@@ -46,7 +47,6 @@ class CExecutable(Executable):
         self._gives_roots = self._outputs == self._roots
         stages = *program.operations, *program.effects
         self._stays_in_c = not any(isinstance(stage, Call) for stage in stages)
-        self._once: tuple[list, Any, Callable] | None = None  # Outputs, the first's cell, a call.
         self.release_memory()
 
     def release_memory(self) -> None:
@@ -54,6 +54,7 @@ class CExecutable(Executable):
         self._buffers: dict[int, Tensor] = {}
         self._operations: list[Callable] = []
         self._effects: list[Callable] = []
+        self._kept_outputs: list[Tensor] = []  # For `repeat`, which gives none of them away.
 
     def _allocate(self) -> Noise:
         program, noise = self._program, Noise(self._program)
@@ -64,10 +65,14 @@ class CExecutable(Executable):
             self._bases[base] = _address(buffer)
         self._operations = list(map(self._bind, program.operations))
         self._effects = list(map(self._bind, program.effects))
+        if self._stays_in_c and self._program.effects:
+            self._kept_outputs = [make() for make in self._makers]
+            self._first_output = calls.view_of(self._kept_outputs[0], self._outputs[0]).detach()
+            self._run_once = partial(self._loop(_NO_MOVES), _ONE)
         self._noise = noise
         return noise
 
-    def _bind(self, stage: Stage) -> Callable[[list[Tensor]], Any]:
+    def _bind(self, stage: Stage) -> Callable[[list[Tensor]], int]:
         if isinstance(stage, Call):
             return calls.bind(stage, self._tensor)
         run = partial(self._library.run, _pointer(stage), self._bases)
@@ -102,37 +107,41 @@ class CExecutable(Executable):
 
     def _loop(self, moves: array) -> Callable[[ctypes.c_int64], int]:
         both = self._program.operations, self._program.effects
-        tables: Any = [(stages or [_NO_ROWS])[0] for stages in both]
+        tables: list = [(stages or [_NO_ROWS])[0] for stages in both]
         return partial(self._library.repeat, *map(_pointer, tables), self._bases, _pointer(moves))
 
-    def once(self, inputs: list[Tensor]) -> list[float]:
-        if not self._stays_in_c:
-            return []
-        if self._once is None:
-            roots = [make() for make in self._makers]
-            cell = calls.view_of(roots[0], self._outputs[0]).numpy()
-            self._once = roots, cell, partial(self._loop(_NO_MOVES), ctypes.c_int64(1))
-        (roots, cell, run), noise = self._once, self._noise or self._allocate()
-        self._point_at(*map(_address, inputs + roots))
-        start = random_state.torch_state()
-        noise.draw(1)
-        if run():
-            return [cell.item()]
-        random_state.set_torch_state(start)
-        return []
-
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
-        if not self._stays_in_c:
+        if not (self._stays_in_c and self._program.effects):
             return super().repeat(inputs, count, feeds)
         noise = self._noise or self._allocate()
+        tensors = inputs + self._kept_outputs
+        for position, feed in feeds.items():
+            tensors[position] = feed
+        if count > 1:
+            return self._run_many(tensors, len(inputs), count, feeds, noise)
+        self._point_at(*map(_address, tensors))
+        start = _generator.get_state()
+        noise.draw(1)
+        if self._run_once():
+            return [self._first_output.item()]
+        _generator.set_state(start)
+        return []
+
+    def _run_many(
+        self,
+        tensors: list[Tensor],
+        first_output: int,
+        count: int,
+        feeds: Mapping[int, Tensor],
+        noise: Noise,
+    ) -> list[float]:
         program, bases, number, root = self._program, self._bases, self._outputs[0], self._roots[0]
         if any(len(feed) < count for feed in feeds.values()):
             raise IndexError(f"Every feed needs a row for each of the {count} runs.")
         width = root.end // root.dtype.itemsize
         numbers = torch.empty(count, width, dtype=root.dtype, device=_CPU)
-        moving = {**feeds, len(inputs): numbers}
-        tensors = inputs + [make() for make in self._makers]
-        self._point_at(*(_address(moving.get(k, tensor)) for k, tensor in enumerate(tensors)))
+        moving, tensors[first_output] = {**feeds, first_output: numbers}, numbers
+        self._point_at(*map(_address, tensors))
         moves = array("q", [NOISE, program.noise_bytes])
         for position, rows in moving.items():
             moves.extend([FIRST_INPUT + position, rows.stride(0) * rows.element_size()])
@@ -140,7 +149,7 @@ class CExecutable(Executable):
         run, done = self._loop(moves), 0
         while done < count:
             size = min(count - done, noise.most_runs)
-            start = random_state.torch_state()
+            start = _generator.get_state()
             noise.draw(size)
             try:
                 passed = run(ctypes.c_int64(size))
@@ -148,7 +157,7 @@ class CExecutable(Executable):
                 bases[NOISE] = _address(noise.buffer)
             done += passed
             if passed < size:
-                random_state.set_torch_state(start)
+                _generator.set_state(start)
                 noise.draw(passed)
                 break
         return numbers[:done, number.offset].tolist()

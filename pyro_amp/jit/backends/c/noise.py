@@ -42,7 +42,7 @@ class Noise:
         self.most_runs = max(1, min(_MOST_RUNS, _MOST_BYTES // size)) if size else 2**62
         self.buffer = calls.new_bytes(size * self.most_runs)
         self._bound: list[list[Callable]] = []  # For each run, as far as needed yet.
-        self._joined: dict[int, Callable] = {}  # By the number of runs.
+        self._joined: dict[int, list[Callable]] = {}  # By the number of runs.
         views = [call.reads[0] for call in program.draws if _is_small_normal(call)]
         is_joinable = len({view.memory for view in views}) == len(program.draws)
         self._small = views if is_joinable and views and small_draws_can_be_joined() else []
@@ -51,7 +51,9 @@ class Noise:
         if runs * len(self._small) >= _FEWEST_JOINED:
             if runs not in self._joined:
                 self._joined[runs] = self._join(runs)
-            return self._joined[runs]()
+            for call in self._joined[runs]:
+                call()
+            return
         while len(self._bound) < runs and self._program.draws:
             place = partial(self._place, len(self._bound))
             self._bound.append([calls.bind_fixed(call, place) for call in self._program.draws])
@@ -64,7 +66,7 @@ class Noise:
         return calls.tensor_in(self.buffer, start, self._program.sizes[view.memory], view)
 
     @torch.inference_mode(False)
-    def _join(self, runs: int) -> Callable:
+    def _join(self, runs: int) -> list[Callable]:
         """One draw for all, whose numbers are then dealt out."""
         starts = [self._program.places[view.memory][1] // 4 for view in self._small]
         columns = [start + i for start, view in zip(starts, self._small) for i in range(view.size)]
@@ -72,4 +74,4 @@ class Noise:
         floats = self.buffer.view(torch.float32)
         stream = floats.new_empty(len(places), 2)[:, 0]
         deal = partial(floats.numpy().__setitem__, places, stream.numpy())
-        return lambda: (stream.normal_(), deal())
+        return [stream.normal_, deal]

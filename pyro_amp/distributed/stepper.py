@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +20,16 @@ from pyro_amp.distributed.owners import Owners
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import AmpOptim, Peers
 from pyro_amp.train.chunks import ChunkSum, explaining_empty_data
-from pyro_amp.train.engine import Engine
+from pyro_amp.train.feeds import arguments_at
 from pyro_amp.train.group import Group
 from pyro_amp.train.messages import Message
 from pyro_amp.train.state import RunState
+from pyro_amp.train.stepper import Stepper, Steps
 
 
-class DistributedEngine(Engine):
+class DistributedStepper(Stepper):
+    """Sums the ranks' gradients between the two halves of each step."""
+
     def __init__(
         self, state: RunState, group: Group, plate: str | None = None, local_params: tuple = ()
     ) -> None:
@@ -43,34 +45,42 @@ class DistributedEngine(Engine):
         self._weight = 1.0 if plate is not None else 1 / group.size
         self._layout = Layout(group, plate, local_params)
         self._owners = Owners(group, self._layout, may_divide=plate is not None)
-        self._reduction = reduction.Reduction(group, self._layout, self)
+        self._reduction = reduction.Reduction(group, self._layout, lambda: self.parts.optim)
         self._was_compiled = False  # Then the model draws from torch's generators alone.
-        self._uncut: tuple[dict[str, Any], StrPath] | None = None  # Until shard sizes are known.
-        self._sharded: Any = None  # The model and guide, if each rank holds only some rows.
+        self._uncut: tuple[dict, StrPath] | None = None  # Until shard sizes are known.
+        # The model and guide, if each rank holds only some rows.
+        self._sharded: tuple[Callable, Callable] | None = None
         if plate is not None and group.size > 1:
-            self._sharded = tuple(GlobalShare(plate, group.size)(f) for f in super().functions())
+            model, guide = (GlobalShare(plate, group.size)(f) for f in super().functions())
+            self._sharded = model, guide
 
     def functions(self) -> tuple[Callable, Callable]:
         return self._sharded or super().functions()
 
-    def step(self, args: tuple, kwargs: dict) -> StepResult:
+    def run(self, args: tuple, kwargs: Mapping, most: int = 1, has_news: bool = True) -> Steps:
+        """Take one step. An error on any rank is raised on all."""
+        args, kwargs = arguments_at(0, args, kwargs)
         self.prepare(args, kwargs)
-        seed, work = self._next_seed(), partial(self.attempt, self.gradients, args, kwargs)
+        seed, work = self._next_seed(), partial(self.gradients, args, kwargs)
+        if self.safeguards is not None:
+            work = partial(self.safeguards.attempt, self.gradients, args, kwargs)
         for _ in range(8):
             with self.tentative(self._reduction.norms) as sandbox:
-                result, sums, is_known = self._on_all_ranks("step", work, seed, sandbox)
-                if result.outcome is Outcome.SKIPPED:
-                    return self.finish(result)
+                result, sums, is_known = self._on_all_ranks("step", work, seed, sandbox, has_news)
+                any_news = bool(sums.numbers[-1])
+                if result.outcome is Outcome.INVALID:
+                    self.apply(result)
+                    return Steps(result.losses, has_news=any_news)
                 if is_known:
                     sandbox.keep()
-                    return self._finish_together(result, sums, self._weight)
+                    return Steps([self._apply_sum(result, sums, self._weight)], has_news=any_news)
             # These gradients came from values that differ between the ranks.
             self._agree_on_params(args, kwargs, result.params, seed)
         raise RuntimeError(
             "The model makes new parameters every time it runs. Give them fixed names."
         )
 
-    def step_chunked(self, chunks: Iterable, plate: str) -> StepResult:
+    def step_chunked(self, chunks: Iterable, plate: str) -> float:
         remaining, total = iter(chunks), ChunkSum(plate)
         first = self.group.together("step_chunked", lambda: _first_chunk(remaining))
         self.prepare(first[0], {})
@@ -91,9 +101,9 @@ class DistributedEngine(Engine):
             sums = sums._replace(tensors=[tensor.clone() for tensor in sums.tensors])
             weight = self._coverage_weight(total)
             sandbox.keep()
-        return self._finish_together(result, sums, weight)
+        return self._apply_sum(result, sums, weight)
 
-    def evaluate_loss(self, args: tuple, kwargs: dict) -> float:
+    def evaluate_loss(self, args: tuple, kwargs: Mapping) -> float:
         self.prepare(args, kwargs)
         with _seeded(self._next_seed()):
             evaluate = partial(super().evaluate_loss, args, kwargs)
@@ -101,14 +111,19 @@ class DistributedEngine(Engine):
         return loss * self._weight
 
     def _next_seed(self) -> int | None:
-        """Drawn from the user's generator, so that their seed and checkpoints govern it."""
+        """This rank's seed, from the user's generator, so that seeds and checkpoints govern it."""
         if self.group.size == 1:
             return None
         draw = int(torch.randint(2**32, (), device="cpu"))
         return (draw + self.group.rank * 0x9E3779B1) % 2**32
 
     def _on_all_ranks(
-        self, action: str, work: Callable[[], StepResult], seed: int | None, sandbox: Sandbox
+        self,
+        action: str,
+        work: Callable[[], StepResult],
+        seed: int | None,
+        sandbox: Sandbox,
+        has_news: bool = False,
     ) -> tuple[StepResult, Message, bool]:
         """The result with the summed loss, the summed gradients, and whether all are agreed on.
 
@@ -121,12 +136,8 @@ class DistributedEngine(Engine):
 
         def write(own: StepResult) -> Message:
             sandbox.gradients.include(own.params.values())
-            flags = not layout.knows(own.params), own.outcome is Outcome.SKIPPED
-            numbers = (
-                float(own.loss),
-                *flags,
-                self._block is not None and self._block.wants_meeting(),
-            )
+            flags = not layout.knows(own.params), own.outcome is Outcome.INVALID
+            numbers = float(own.loss), *flags, has_news
             if self.group.size == 1:
                 return Message(numbers)
             return self._reduction.write(own.params, own.outcome is Outcome.FINITE, numbers)
@@ -134,20 +145,21 @@ class DistributedEngine(Engine):
         with _seeded(seed, torch_only=self._was_compiled):
             own, sums = self.group.pool(action, work, write)
         self._was_compiled = own.outcome is Outcome.FINITE
-        loss, unknown, skipped, meetings = sums.numbers
-        self.must_meet = bool(meetings)
+        loss, unknown, skipped, _ = sums.numbers
         if skipped:
-            return StepResult(math.nan, own.params, Outcome.SKIPPED), sums, not unknown
-        return StepResult(loss, own.params), sums, not unknown
+            return StepResult([math.nan], own.params, Outcome.INVALID), sums, not unknown
+        return StepResult([loss], own.params), sums, not unknown
 
-    def _finish_together(self, result: StepResult, sums: Message, weight: float) -> StepResult:
+    def _apply_sum(self, result: StepResult, sums: Message, weight: float) -> float:
+        """Update from the summed gradients times `weight`, and give the loss."""
         group, layout, used, is_finite = self.group, self._layout, result.params, False
         if group.size > 1:
             used, is_finite = self._reduction.deliver(sums, used, weight)
         outcome = Outcome.FINITE if is_finite else Outcome.UNCHECKED
         peers = Peers(partial(reduction.whole_norms, group, layout), self._owners.elsewhere)
         try:
-            return self.finish(StepResult(result.loss * weight, used, outcome), peers)
+            self.apply(StepResult([result.loss * weight], used, outcome), peers)
+            return result.loss * weight
         finally:
             self._owners.share_values(used)
 
@@ -165,7 +177,7 @@ class DistributedEngine(Engine):
             )
         return 1 / int(counts[0])
 
-    def prepare(self, args: tuple, kwargs: dict) -> None:
+    def prepare(self, args: tuple, kwargs: Mapping) -> None:
         if not self._layout.is_agreed:
             with Sandbox(buffers=None):
                 self._agree_on_params(args, kwargs, {}, self._next_seed())
@@ -177,7 +189,7 @@ class DistributedEngine(Engine):
             self.group.together("load", partial(self.settle, args, kwargs))
 
     def _agree_on_params(
-        self, args: tuple, kwargs: dict, used: dict[str, Tensor], seed: int | None
+        self, args: tuple, kwargs: Mapping, used: dict[str, Tensor], seed: int | None
     ) -> None:
         def look() -> Probe:
             self.settle(args, kwargs)
@@ -195,8 +207,8 @@ class DistributedEngine(Engine):
         shapes = [tuple(b.shape) for norm in self._reduction.norms for b in norm.buffers()]
         self.group.together(f"normalising with statistics of shapes {shapes}")
 
-    def save(self, path: StrPath, fit: dict[str, Any] | None = None) -> None:
-        def own_state() -> dict[str, Any]:
+    def save(self, path: StrPath, fit: dict | None = None) -> None:
+        def own_state() -> dict:
             state = {**self.state.state_dict(), "fit": plain(fit)}
             if self._sharded and state["params"] and not (self._layout.is_agreed or self._uncut):
                 raise RuntimeError(
@@ -215,7 +227,7 @@ class DistributedEngine(Engine):
 
         self.group.together("save", write)
 
-    def load(self, saved: dict[str, Any], path: StrPath) -> dict[str, Any] | None:
+    def load(self, saved: dict, path: StrPath) -> dict | None:
         self.group.together(f"loading a file saved at step {saved['steps']}")
         own = joining.for_rank(saved, self.group)
         if self._sharded and not self._layout.is_agreed:
@@ -226,7 +238,7 @@ class DistributedEngine(Engine):
             self._load_own_part(saved, path)
         return own.get("fit")
 
-    def _load_own_part(self, saved: dict[str, Any], source: StrPath) -> None:
+    def _load_own_part(self, saved: dict, source: StrPath) -> None:
         """Load on every rank or on none."""
         state, earlier = self.state, self.state.undo_load
 
@@ -250,12 +262,9 @@ def _seeded(seed: int | None, torch_only: bool = False) -> Iterator[None]:
     if seed is None:
         yield
         return
-    shared: Any = random_state.torch_state() if torch_only else random_state.get_state()
-    try:
+    with Sandbox(random="torch" if torch_only else True, buffers=None):
         (random_state.seed_torch if torch_only else random_state.seed)(seed)
         yield
-    finally:
-        (random_state.set_torch_state if torch_only else random_state.set_state)(shared)
 
 
 def _first_chunk(chunks: Iterator) -> list[tuple]:

@@ -1,0 +1,131 @@
+"""A real, eager call, watched so closely that it can be accounted for and undone."""
+
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import OpOverload
+from pyro_amp._internal.nested import find
+from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit.backends.costs import Work
+from pyro_amp.jit.devices import as_on_the_cpu
+from pyro_amp.jit.host import Host
+from pyro_amp.jit.padding import selects_by_mask
+from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.state.changes import sort_changes, undo_in
+from pyro_amp.jit.state.libraries import LibraryState
+from pyro_amp.jit.state.observer import Observer
+
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+OTHER_THREAD = Refusal(
+    "another thread draws from torch's global generator, which recording would rewind",
+    "Give that thread a torch.Generator of its own.",
+)
+
+
+class ObservedCall:
+    """Calls `function(*args)`, with all of its effects.
+
+    Attributes:
+        result: What it returned.
+        refusal: Why it is not fully understood, or None if it is.
+        is_setting_up: Whether it made parameters or other state, and so says little of later calls.
+        before: Undoes the call, if it is understood.
+    """
+
+    def __init__(self, function: Callable, args: tuple, host: Host) -> None:
+        self.before = Sandbox(random="torch", buffers=None)
+        self.operators = _OperatorLog(self.before)
+        self.assignments = _DataAssignments(self.before)
+        tables, observer = host.table_ids(), Observer(host.is_opaque)
+        with as_on_the_cpu(), self.operators, self.assignments, observer:
+            self.result = function(*args)
+        self.operators.follow_random_state()
+        self.snapshot = host.snapshot(observer, args)
+        self.libraries = LibraryState(observer)
+        changes = sort_changes(self.snapshot, observer, host.private)
+        undo_in(self.before, self.snapshot, observer)
+        self.is_setting_up = changes.is_setting_up or tables != host.table_ids()
+        self.refusal = self.snapshot.unknown or changes.refusal
+        if self.operators.met_other_draws and threading.active_count() > 1:
+            self.refusal = self.refusal or OTHER_THREAD
+
+    def after(self) -> Sandbox:
+        """A sandbox that redoes the call once it has been undone. Ask for it before that."""
+        sandbox = Sandbox(random="torch", buffers=None)
+        for tensor in self.assignments.tensors:
+            sandbox.on_roll_back(_SET_DATA, tensor, tensor.data)
+        sandbox.save(self.before.saved.values())
+        for link, _, new in self.snapshot.changed_links():
+            sandbox.on_roll_back(link.write, new)
+        return sandbox
+
+
+@cache
+def _may_write(func: OpOverload) -> bool:
+    return upstream.schema(func).is_mutable or "batch_norm" in func.name()
+
+
+class _OperatorLog(upstream.DispatchMode):
+    """Saves lasting tensors before they are written to, and measures the call."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__()
+        self.work = Work()
+        self.lengths: set[int] = set()  # Of all dimensions.
+        self.selects_by_mask = self.met_other_draws = False
+        self._sandbox = sandbox
+        self._made_here: set[int] = set()  # Addresses.
+        self._random_states = [random_state.torch_state()]
+
+    def follow_random_state(self) -> None:
+        """Notice if the state has moved without a draw of ours, other than back."""
+        now = random_state.torch_state()
+        states = reversed(self._random_states)
+        self.met_other_draws |= not any(random_state.same_torch_state(now, s) for s in states)
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        with upstream.without_function_modes():
+            kwargs = kwargs or {}
+            if may_write := _may_write(func):
+                written = find(Tensor, upstream.written_arguments(func, args, kwargs))
+                dense = (tensor for tensor in written if tensor.layout is torch.strided)
+                self._sandbox.save(t for t in dense if t.data_ptr() not in self._made_here)
+            if draws := torch.Tag.nondeterministic_seeded in func.tags:
+                self.follow_random_state()
+            result = func(*args, **kwargs)
+            if draws:
+                self._random_states.append(random_state.torch_state())
+            self.selects_by_mask |= selects_by_mask(func, args)
+            is_dense = type(result) is Tensor and result.layout is torch.strided
+            if is_dense and not result.is_nested and not func.is_view:
+                self.lengths.update(result.shape)
+                self.work.add(func, args, result.numel())
+                if not may_write:
+                    self._made_here.add(result.data_ptr())
+            return result
+
+
+class _DataAssignments(TorchFunctionMode):
+    """Notes each `tensor.data = ...`, which is no operator."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self._sandbox = sandbox
+
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if func == _SET_DATA:
+            self.tensors.append(args[0])
+            self._sandbox.on_roll_back(_SET_DATA, args[0], args[0].data)
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,262 @@
+"""Recording `x[mask]` in one graph, whatever the number of rows that it selects.
+
+The selection is padded to a fixed length with copies of its first row. That length is a prime
+that no other dimension has, so it is recognised wherever it turns up, in backward too. Operators
+that treat each row by itself run as they are. Those that reduce or write back leave the padding
+out. Any other use is refused, and the caller then records the exact length.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Collection
+from itertools import count
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal._upstream import OpOverload
+from pyro_amp._internal.nested import find
+from pyro_amp.jit.recorder import Recorder
+from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.state.trust import is_trusted
+
+aten = torch.ops.aten
+_FEW_ROWS, _MOST_PADDING = 64, 4  # A graph serves a range of lengths that spans this factor.
+# Beyond pointwise operators, and those that are told which dimension to work along.
+_ROW_BY_ROW = frozenset(
+    "_to_copy _unsafe_view addmm alias binary_cross_entropy binary_cross_entropy_backward "
+    "binary_cross_entropy_with_logits bmm constant_pad_nd copy detach embedding "
+    "empty_like expand fill full_like gelu gelu_backward log_sigmoid_backward "
+    "log_sigmoid_forward masked_fill mm mv new_empty new_empty_strided new_full new_ones "
+    "new_zeros ones_like permute select_backward slice_backward squeeze stack t transpose "
+    "unsqueeze view where zero zeros_like".split()
+)
+_NEED_ONLY_A_DTYPE = frozenset({"new_empty", "new_full", "new_ones", "new_zeros"})
+# What a reduction or a product is not changed by.
+_NEUTRAL: dict[str, float] = {
+    **dict.fromkeys("addmm any bmm count_nonzero dot mm mv nansum sum".split(), 0),
+    **dict.fromkeys(["embedding_dense_backward", "index_add"], 0),
+    **dict.fromkeys(["_is_all_true", "all"], 1),
+    "logsumexp": -math.inf,
+}
+_IGNORE_COPIES = frozenset({"amax", "amin", "max", "min"})
+
+
+class _Selection(NamedTuple):
+    mask: Tensor
+    positions: Tensor  # As from `nonzero`, padded.
+    is_real: Tensor  # For each row, whether it is not padding.
+    count: Tensor
+
+
+def selects_by_mask(func: OpOverload, args: tuple) -> bool:
+    """Whether the values of a mask decide the shape of this call's result, or of an operand."""
+    if func is aten.nonzero.default or func is aten.masked_select.default:
+        return True
+    if func is not aten.index.Tensor and func not in upstream.INDEX_WRITES:
+        return False
+    fills = func is not aten.index.Tensor and args[2].numel() == 1
+    return not fills and any(index is not None and index.dtype is torch.bool for index in args[1])
+
+
+class Padding(upstream.DispatchMode):
+    """Stands between a function and its recorder, which notes each `bool(tensor)` as a check."""
+
+    def __init__(self, recorder: Recorder, taken_lengths: Collection[int]) -> None:
+        super().__init__()
+        self.selections: dict[int, _Selection] = {}  # By padded length.
+        self._recorder, self._taken = recorder, taken_lengths
+
+    def refuse(self, what: object) -> Refusal:
+        return self._recorder.refuse(f"{what} is used on selected rows", "Use torch.where.")
+
+    def padded_dims(self, tensor: Tensor) -> list[int]:
+        return [dim for dim, length in enumerate(tensor.shape) if length in self.selections]
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        with upstream.without_function_modes():
+            kwargs = kwargs or {}
+            if self._recorder.is_paused:
+                return func(*args, **kwargs)
+            if func is aten.nonzero.default:
+                return self._select(args[0]).positions.clone()
+            if func is aten.index.Tensor or func in upstream.INDEX_WRITES:
+                return self._index(func, *args, **kwargs)
+            return self._other(func, args, kwargs)
+
+    def _select(self, mask: Tensor) -> _Selection:
+        mask = self._without_padding(mask != 0, False)
+        with self._recorder.paused():
+            known = next((s for s in self.selections.values() if s.mask.equal(mask)), None)
+            selected = int(mask.sum())
+        if known is not None and known.mask.equal(mask):
+            return known
+        rows, most = mask.sum(), mask.numel()
+        while most > _FEW_ROWS and selected <= most // _MOST_PADDING:
+            most //= _MOST_PADDING
+        fewest = most // _MOST_PADDING + 1 if most > _FEW_ROWS else 0
+        bool((rows >= fewest) & (rows <= most))
+        length = next(filter(self._is_free, count(max(most + 1, 11))))
+        positions = aten.nonzero_static.default(mask, size=length, fill_value=0)
+        is_real = torch.arange(length, device=mask.device) < rows
+        positions = positions.where(is_real[:, None], positions[:1])
+        self.selections[length] = _Selection(mask, positions, is_real, rows)
+        return self.selections[length]
+
+    def _is_free(self, length: int) -> bool:
+        is_prime = all(length % factor for factor in range(2, math.isqrt(length) + 1))
+        return is_prime and length not in self._taken and length not in self.selections
+
+    def _is_real(self, tensor: Tensor, dim: int) -> Tensor:
+        is_real = self.selections[tensor.shape[dim]].is_real.to(tensor.device)
+        return is_real.view(-1, *[1] * (tensor.dim() - dim - 1))
+
+    def _without_padding(self, tensor: Tensor, neutral: float) -> Tensor:
+        for dim in self.padded_dims(tensor):
+            tensor = tensor.masked_fill(~self._is_real(tensor, dim), neutral)
+        return tensor
+
+    def _index(self, func: OpOverload, x: Tensor, given: list, *rest: Tensor) -> Tensor:
+        if not selects_by_mask(func, (x, given, *rest)):
+            indices = given
+        else:
+            indices = []
+            for index in given:
+                is_mask = index is not None and index.dtype is torch.bool
+                indices += self._select(index).positions.unbind(1) if is_mask else [index]
+        moves_rows = any(
+            index is not None and dim in self.padded_dims(x) and index is own
+            for dim, (index, own) in enumerate(zip(indices, given))
+        )
+        if moves_rows and not all(i is None or i.dtype is torch.bool for i in indices):
+            raise self.refuse("an index")
+        padded = [i for i in indices if i is not None and i.dim() and self.padded_dims(i)]
+        if not rest or not padded or padded[0].dtype is torch.bool:
+            return func(x, indices, *rest)
+        values, options, old = rest[0], rest[1:], aten.index.Tensor(x, indices)
+        values = values.expand(old.shape)
+        if options and options[0]:  # It accumulates.
+            return func(x, indices, self._without_padding(values, 0), *options)
+        for dim in self.padded_dims(old):  # The padding writes what its original does, if any.
+            is_real = self._is_real(old, dim)
+            values = values.where(is_real, values.narrow(dim, 0, 1).where(is_real[:1], old))
+        return func(x, indices, values, *options)
+
+    def _other(self, func: OpOverload, args: tuple, kwargs: dict) -> object:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        tensors = find(Tensor, (args, *kwargs.values()))
+        lengths = {n for tensor in tensors for n in tensor.shape if n in self.selections}
+        if not lengths or name in _NEED_ONLY_A_DTYPE:
+            result = func(*args, **kwargs)
+            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            if is_random and any(map(self.padded_dims, find(Tensor, [result]))):
+                raise self.refuse(func)
+            return result
+        if name in _NEUTRAL:  # Harmless for rows that it keeps, whose padding is never looked at.
+            clean = [
+                self._without_padding(x, _NEUTRAL[name]) if _holds_terms(x, name) else x
+                for x in args
+            ]
+            if name == "index_add":
+                clean[0] = args[0]
+            return func(*clean, **kwargs)
+        if name in _IGNORE_COPIES or func is aten.median.default:
+            bool(torch.stack([self.selections[n].count for n in sorted(lengths)]).all())
+            if name != "median":
+                return func(*args, **kwargs)
+            if not args[0].is_floating_point() or self._without_padding(args[0], 0).isnan().any():
+                raise self.refuse(func)
+            return self._without_padding(args[0], math.nan).nanmedian()
+        result = func(*args, **kwargs)
+        results = find(Tensor, [result])
+        keeps_rows = results and all(lengths <= set(t.shape) or not t.numel() for t in results)
+        if not keeps_rows or not self._is_row_by_row(func, name, args, kwargs):
+            raise self.refuse(func)
+        return result
+
+    def _is_row_by_row(self, func: OpOverload, name: str, args: tuple, kwargs: dict) -> bool:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return False
+        if name in _ROW_BY_ROW or torch.Tag.pointwise in func.tags:
+            return True
+        declared = upstream.schema(func).arguments
+        given = {a.name: a.default_value for a in declared} | kwargs
+        given |= dict(zip((a.name for a in declared), args))
+        dims, first = given.get("dim"), find(Tensor, args)[0]
+        if dims is None or not first.dim():
+            return False
+        dims = [dim % first.dim() for dim in ([dims] if isinstance(dims, int) else dims)]
+        is_whole_slice = name == "slice"  # It has kept the length.
+        return is_whole_slice or not set(dims) & set(self.padded_dims(first))
+
+
+def _holds_terms(item: object, name: str) -> bool:
+    is_index = name in ("index_add", "embedding_dense_backward")
+    return isinstance(item, Tensor) and (item.is_floating_point() or not is_index)
+
+
+_MEANS = {torch.mean, Tensor.mean}
+_SPREADS = {torch.var: False, Tensor.var: False, torch.std: True, Tensor.std: True}
+_LENGTH_READERS = {Tensor.__len__, Tensor.size, Tensor.numel, torch.numel, Tensor.nelement}
+
+
+class PaddedCalls(TorchFunctionMode):
+    """Deals with the calls that use a selection's length, which no operator shows."""
+
+    def __init__(self, padding: Padding) -> None:
+        super().__init__()
+        self._padding = padding
+
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        kwargs, padding = kwargs or {}, self._padding
+        if func in (torch.masked_select, Tensor.masked_select) and not kwargs:
+            data, mask = torch.broadcast_tensors(*args)
+            return data[mask]
+        if not (args and isinstance(args[0], Tensor) and padding.padded_dims(args[0])):
+            return func(*args, **kwargs)
+        if func in _MEANS:
+            return self._mean(*args, **kwargs)
+        if func in _SPREADS and len(args) == 1 and not kwargs:
+            terms = self._terms(args[0], 1)
+            variance = (args[0] - self._mean(args[0])).square().sum() / (terms - 1).clamp(min=0)
+            return variance.sqrt() if _SPREADS[func] else variance
+        result = func(*args, **kwargs)
+        reads_length = func in _LENGTH_READERS or isinstance(result, torch.Size)
+        if reads_length and not is_trusted(_calling_module(sys._getframe(1))):
+            lengths = result if isinstance(result, torch.Size) else [result]
+            if any(n % padded == 0 for n in lengths for padded in padding.selections):
+                raise padding.refuse("the length")
+        return result
+
+    def _terms(self, x: Tensor, results: int) -> Tensor:
+        """How many real elements go into each of so many results."""
+        lengths = [x.shape[dim] for dim in self._padding.padded_dims(x)]
+        counts = [self._padding.selections[length].count for length in lengths]
+        return math.prod(counts) * (x.numel() // math.prod(lengths) // results)  # type: ignore[return-value]
+
+    def _mean(self, x: Tensor, *args: int, **kwargs: int) -> Tensor:
+        total = x.sum(*args, **kwargs)  # type: ignore[call-overload]
+        kept = len(self._padding.padded_dims(total))
+        if kept == len(self._padding.padded_dims(x)):
+            return total / (x.numel() // total.numel())
+        if kept:
+            raise self._padding.refuse("mean")
+        return total / self._terms(x, total.numel())
+
+
+def _calling_module(frame: FrameType | None) -> str | None:
+    """The module whose code made a call that function modes have been handed."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name != "__torch_function__" and module not in upstream.FORWARDERS:
+            return module
+        frame = frame.f_back
+    return None
