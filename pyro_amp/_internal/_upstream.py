@@ -157,30 +157,16 @@ tree_map_only = _private("utils._pytree.tree_map_only", _tree_map_only)
 tree_leaves = _private("utils._pytree.tree_leaves", _tree_leaves)
 
 
-def compile_graph(
-    graph: torch.fx.GraphModule,
-    inputs: list[Any],
-    options: dict,
-    wrap_allocator: Callable[[Callable], Callable] | None = None,
-) -> Callable:
-    """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need.
-
-    It has no option for an allocator, so we rebind that name in the module that it generates.
-    """
+def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict) -> Callable:
+    """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need."""
     from torch._inductor import standalone_compile  # Takes seconds to import.
-    from torch._inductor.codecache import PyCodeCache
 
     for node in graph.graph.nodes:
         if node.op == "call_method":  # The cache skips graphs whose methods lack Dynamo's mark.
             node.args[0].meta.setdefault("example_value", None)
-    earlier = set(PyCodeCache.modules)
-    compiled = standalone_compile(
+    return standalone_compile(
         graph, inputs, dynamic_shapes="from_example_inputs", options={"config_patches": options}
     )
-    for names in map(vars, set(PyCodeCache.modules) - earlier):
-        if wrap_allocator is not None and "empty_strided_cpu" in names:
-            names["empty_strided_cpu"] = wrap_allocator(names["empty_strided_cpu"])
-    return compiled
 
 
 def inductor_has_option(name: str) -> bool:

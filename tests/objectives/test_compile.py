@@ -225,28 +225,6 @@ class TestNonFinite:
             elbo.loss_and_grads(model, no_guide, torch.tensor([1.0, 2.0]), labels + 1)
 
 
-@inductor
-def test_large_buffers_are_reused_but_never_while_someone_holds_them():
-    def model(x):
-        pyro.factor("fit", (pyro.param("w", torch.zeros(2**19)) * x.exp()).sum())
-
-    def gradient(x):
-        elbo.loss_and_grads(model, no_guide, torch.full((2**19,), x))
-        grad, store()["w"].grad = store()["w"].grad, None
-        return grad
-
-    elbo = AmpTraceELBO(compile="strict")
-    held = [gradient(float(x))[:4] for x in range(4)]  # A view must hold its memory too.
-    torch.testing.assert_close(torch.stack(held)[:, 0], -torch.arange(4.0).exp())
-    addresses = {view.data_ptr() for view in held}
-    del held
-    (code,) = [c for k, c in elbo.objective._jit.tiers._code.items() if k[0] == "inductor"]
-    assert code._release.__self__._free, "Inductor no longer allocates as we assume"
-    assert gradient(0.0).data_ptr() in addresses
-    elbo.loss(model, no_guide, torch.zeros(2**19))
-    assert not code._release.__self__._free
-
-
 def test_a_nan_already_in_grad_still_skips_the_update(no_inductor):
     def model():
         pyro.factor("pull", -pyro.param("w", torch.ones(2)).square().sum())

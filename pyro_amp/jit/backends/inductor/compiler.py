@@ -17,7 +17,6 @@ from pyro_amp._internal._upstream import compile_graph, inductor_has_option
 from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.builder import Builder
-from pyro_amp.jit.backends.inductor import scratch
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
 from pyro_amp.jit.backends.placement import can_update_on_device, placed
 from pyro_amp.jit.backends.queued import Launch, Queued, launcher
@@ -52,7 +51,7 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
             # Inductor warns of its own deprecated calls, which is fatal where warnings are errors.
             for category in (DeprecationWarning, FutureWarning):
                 warnings.simplefilter("ignore", category)
-            return compile_graph(module, inputs, options(), scratch.allocator)
+            return compile_graph(module, inputs, options())
     except Exception as error:
         if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary(error):
             cause, fix = "no working C++ compiler was found", "Install g++, or set CXX."
@@ -82,8 +81,8 @@ def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) 
 
 
 class _Operations:
-    def __init__(self, graph: Graph, buffers: scratch.Scratch, wanted: list[Value]) -> None:
-        operations, self._wanted, self._scratch = graph.operations, wanted, buffers
+    def __init__(self, graph: Graph, wanted: list[Value]) -> None:
+        operations, self._wanted = graph.operations, wanted
         lstms = [value for op in operations if op.func is LSTM for value in op.results]
         early = set(ancestry(operations, lstms, keep_order=True))
         first = [op for position, op in enumerate(operations) if position in early]
@@ -103,7 +102,7 @@ class _Operations:
         self._needs_copy: list[int] | None = None
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        flags, *results = self._scratch.serve(self._main, self._draws(*inputs))
+        flags, *results = self._main(*self._draws(*inputs))
         if self._needs_copy is None:
             self._needs_copy = self._shared_or_misshapen(inputs, results)
         for index in self._needs_copy:
@@ -123,9 +122,9 @@ class _Operations:
 
 
 def _executable(graph: Graph) -> Executable:
-    graph, buffers = placed(graph), scratch.Scratch()
-    launch = launcher(graph, partial(_Operations, graph, buffers), _CompilingBuilder)
-    return Queued(graph, launch, buffers.release)
+    graph = placed(graph)
+    launch = launcher(graph, partial(_Operations, graph), _CompilingBuilder)
+    return Queued(graph, launch)
 
 
 def _break_even(graph: Graph) -> float:
