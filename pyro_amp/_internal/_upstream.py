@@ -385,3 +385,7 @@ STORE_DICTS = ("_params", "_param_to_name", "_constraints")
 # What `dist.mask(...)` was given, and the key under which enumeration names a site's dimensions.
 mask_of = attrgetter("_mask")
 DIM_TO_SYMBOL = "_dim_to_symbol"
+# What `.to(...)` reaches a dispatch mode as.
+to_copy = _for_recording("ops.aten._to_copy.default")
+# The type of an operator such as `aten.add.Tensor`, for annotations.
+OpOverload = torch._ops.OpOverload
