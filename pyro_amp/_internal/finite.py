@@ -24,11 +24,14 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
     dtype, device, layout = kinds.pop()
     if layout is not torch.strided:
         return all_finite([t.to_sparse_coo().coalesce().values() for t in tensors])
-    if dtype in (torch.float32, torch.float64) and device.type in ("cpu", "cuda"):
+    # CUDA's kernel narrows each number to float32, and so would call 1e39 infinite.
+    if dtype is torch.float32 or (dtype is torch.float64 and device.type == "cpu"):
         found = torch.zeros((), dtype=torch.float32, device=device)
         try:
             flag_non_finite(list(tensors), found, one(device))
             return not found.item()
-        except RuntimeError:  # The kernel writes back, so it refuses expanded tensors.
+        except (
+            RuntimeError
+        ):  # It writes back, so it refuses expanded tensors. A device may lack it.
             pass
     return bool(torch.stack([t.isfinite().all() for t in tensors]).all())

@@ -28,13 +28,14 @@ def torch_state() -> dict[str, Tensor]:
 
 
 def set_torch_state(state: dict[str, Tensor]) -> None:
-    """Passes over devices that this machine lacks."""
-    torch.set_rng_state(state["cpu"])
+    """Restore torch's generators, passing over devices that this machine lacks."""
+    # A generator takes its state only from the CPU, and `map_location` may have moved it.
+    torch.set_rng_state(state["cpu"].cpu())
     for name in sorted(state.keys() - {"cpu"}, reverse=True) if len(state) > 1 else ():
         kind, _, index = name.partition(":")
         module: Any = getattr(torch, kind, None)
         if module is not None and int(index or 0) < module.device_count():
-            module.set_rng_state(state[name], *([int(index)] if index else []))
+            module.set_rng_state(state[name].cpu(), *([int(index)] if index else []))
 
 
 def same_torch_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:

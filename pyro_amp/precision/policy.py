@@ -21,6 +21,7 @@ from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype, float16_is_possible
 from pyro_amp.precision.keep import is_kept, regions
 from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, Lowering, cast_and_call
+from pyro_amp.precision.recurrent import RECURRENT, has_hidden_dropout, run_recurrent
 
 LAYERS = (nn.Linear, upstream.ConvBase, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _PLAIN_LAYERS = {
@@ -122,7 +123,7 @@ class Policy:
         for name, param in vars(module)[upstream.PARAMETERS].items():
             if param is not None and param.dtype in LOW_DTYPES and param.requires_grad:
                 raise half_parameter_error(f"{type(module).__name__}.{name}", param.dtype)
-        if self.dtype is not torch.float32:
+        if self.dtype is not torch.float32 or (isinstance(module, nn.RNNBase) and module.dropout):
             call.has_mode = True
             self._switch_on()
 
@@ -160,10 +161,18 @@ class Policy:
         if handed_low:
             self._calls[-2].stays_low = False
         dtype = None
-        if not regions.depth and not (call and call.kept) and self._may_lower(layer):
+        is_kept_high = self.dtype is torch.float32 or regions.depth or (call and call.kept)
+        if not is_kept_high and self._may_lower(layer):
             dtype = self._choose(rule.is_big, args, kwargs, handed_low)
         if dtype is None:
             args = (args[0].float(), *args[1:]) if handed_low else args
+            # A checkpoint's second pass must be split in the same way, which `ask_callers` sees to.
+            if (
+                func in RECURRENT
+                and has_hidden_dropout(args)
+                and ask_callers(self._for_recompute)[0]
+            ):
+                return run_recurrent(func, args, args[0].dtype, by_layers=True)
             return func(*args, **kwargs)
         self.lowered[layer] = dtype
         is_small = func is F.linear and self._can_spare(args[0].numel() + args[1].numel(), dtype)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyro_amp._internal.nested import find, map_tensors
+from pyro_amp.precision.recurrent import RECURRENT, has_hidden_dropout, run_recurrent, suits_cudnn
 
 # Narrower layers gain nothing, and are where regressions and output heads live.
 MIN_WIDTH = 32
@@ -121,6 +122,12 @@ def _attention(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) ->
     return output, weights
 
 
+def _recurrent(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+    if suits_cudnn(args):
+        return run_recurrent(func, args, dtype, by_layers=has_hidden_dropout(args))
+    return cast_and_call(func, args, kwargs, dtype)
+
+
 def _linear_is_big(args: tuple) -> bool:
     x, weight = args[:2]
     wide = weight.dim() == 2 and min(weight.shape) >= MIN_WIDTH
@@ -151,7 +158,6 @@ class Lowering(NamedTuple):
 
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _CELLS = (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
 _BARE = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
 
@@ -161,7 +167,8 @@ LAYER_OPERATIONS: dict[Callable, Lowering] = {
     **dict.fromkeys(
         (F.conv1d, F.conv2d, F.conv3d, *_TRANSPOSED), Lowering(_convolution_is_big, _convolution)
     ),
-    **dict.fromkeys(_RECURRENT + _CELLS, Lowering(_recurrent_is_big)),
+    **dict.fromkeys(RECURRENT, Lowering(_recurrent_is_big, _recurrent)),
+    **dict.fromkeys(_CELLS, Lowering(_recurrent_is_big)),
 }
 # Those who ask for everything get it whatever the size.
 ALL_OPERATIONS: dict[Callable, Lowering] = {

@@ -55,14 +55,28 @@ class Group:
         backends = dict(p.split(":") for p in dist.get_backend_config(process_group).split(","))
         for kind, backend in backends.items():
             if backend != backends.get("cpu"):
-                group.device = torch.device(kind, torch.get_device_module(kind).current_device())
+                # What `init_process_group(device_id=...)` was given, which it does not make current.
+                bound = getattr(process_group or dist.group.WORLD, "bound_device_id", None)
+                index = bound.index if bound else torch.get_device_module(kind).current_device()
+                group.device = torch.device(kind, index)
         return group
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
+        """Run a collective on the group's device, and name the cause if it fails."""
         try:
-            yield
+            if self.device.type == "cpu":
+                yield
+            else:  # NCCL sends objects through whichever device is current.
+                with torch.get_device_module(self.device).device(self.device.index):
+                    yield
         except RuntimeError as error:
+            if "Duplicate GPU" in str(error):
+                raise RuntimeError(
+                    f"Rank {self.rank} shares {self.device} with another rank, and NCCL needs a "
+                    'GPU for each. Call torch.cuda.set_device(int(os.environ["LOCAL_RANK"])) '
+                    "at the start of the program."
+                ) from error
             raise RuntimeError(
                 f"Rank {self.rank} has lost contact with another rank, which has died, finished "
                 "early or hung. See that rank's output, and resume from the last checkpoint."

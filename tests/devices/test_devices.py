@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_check
-from pyro_amp import AmpTraceELBO
+from pyro_amp import SVI, AmpTraceELBO, optim
 from pyro_amp._internal import accelerator, random_state
 from pyro_amp.jit.backends import cuda_graphs
 from pyro_amp.jit.backends.builder import Builder
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 @pytest.mark.parametrize(
     "selection",
     [
-        "tests/devices/test_on_a_gpu.py",
+        "tests/devices/test_on_a_gpu.py tests/devices/test_cuda_rules.py",
         exhaustive("tests/devices/test_on_a_gpu.py --exhaustive -m exhaustive"),
     ],
 )
@@ -85,6 +85,17 @@ def test_a_cpu_model_leaves_a_visible_gpu_alone(monkeypatch):
     case = ZOO["point_mass"]()
     for compile in False, "strict":
         assert_matches_stock(AmpTraceELBO(compile=compile), case.model, case.guide, *case.args)
+
+
+@pytest.mark.xfail(strict=True, reason="torch's Adam.step asks for the current stream")
+def test_updating_a_cpu_model_does_not_start_cuda(monkeypatch):
+    accelerator.in_use()  # Remembers the real answer.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", starts_cuda := mock.Mock())
+    starts_cuda.return_value.is_capturing.return_value = False
+    case = ZOO["point_mass"]()
+    SVI(case.model, case.guide, optim.Adam({}), AmpTraceELBO()).step(*case.args)
+    starts_cuda.assert_not_called()
 
 
 def test_float16_is_not_picked_by_a_pass_without_a_loss_scale(monkeypatch):
@@ -153,7 +164,7 @@ def test_a_failure_of_triton_is_named(message, cause, monkeypatch):
         raise RuntimeError(message)
 
     monkeypatch.setattr(compiler, "compile_graph", fail)
-    monkeypatch.setattr(compiler, "options", dict)
+    monkeypatch.setattr(compiler, "options", lambda inputs: {})
     with pytest.raises(Refusal, match=cause):
         compiler._compile(None, [])
 

@@ -26,9 +26,9 @@ def _all(x):
 def evaluate(request):
     function = _all
     if request.param == "compiled":
-        graph = torch.fx.symbolic_trace(_all)
+        graph, inputs = torch.fx.symbolic_trace(_all), [torch.ones(SIZE)]
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            function = compile_graph(graph, [torch.ones(SIZE)], backend.options())
+            function = compile_graph(graph, inputs, backend.options(inputs))
     return lambda x: [y[: len(x)] for y in function(x.repeat(SIZE // len(x) + 1)[:SIZE])]
 
 
@@ -82,3 +82,11 @@ def test_negative_binomial_cancellation_is_about_as_in_torch(evaluate, log_shape
         rounding = EPS * reference(first).abs().mean()
         stock_error = (reference(first) - reference(second) - exact).abs().mean()
         assert (ours - exact).abs().mean() <= max(3 * stock_error, rounding / 2)
+
+
+@pytest.mark.inductor
+def test_inductor_rounds_each_product(device):
+    graph = torch.fx.symbolic_trace(lambda a, b: [a * a - b * b])
+    a = torch.rand(64)
+    (difference,) = backend._compile(graph, inputs := [a, a.clone()])(*inputs)
+    assert not difference.any()

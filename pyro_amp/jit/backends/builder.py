@@ -16,15 +16,38 @@ from pyro_amp.jit.hazards import ArgumentSanitizer
 aten = torch.ops.aten
 
 
+def _mask_filled_from_the_device(op: Operation) -> tuple[Value, int] | None:
+    """The mask, and the dimensions after it, if `op` fills one with a number on an accelerator.
+
+    torch would wait there, to count the mask or to read the number.
+    """
+    name = op.func.overloadpacket.__name__.removesuffix("_")
+    if name not in (*INDEXING_BY_LIST, "masked_fill") or len(op.args) < 3:
+        return None
+    x, where, number, *accumulate = op.args
+    if not isinstance(number, Value) or number.size != 1 or number.device.type == "cpu":
+        return None
+    if name == "masked_fill":
+        return where, 0
+    *skipped, mask = where
+    is_mask = isinstance(mask, Value) and not mask.dtype.is_signed and mask.device == x.device
+    if not is_mask or any(skipped) or any(accumulate[:1]):
+        return None
+    return mask, len(x.shape) - len(skipped) - len(mask.shape)
+
+
 class Builder:
     """The result takes the flags so far and `inputs`, and gives the flags and its outputs."""
+
+    allows_non_blocking = True
 
     def __init__(self, inputs: list[Value], device: torch.device) -> None:
         self.inputs, self.device, self.graph = inputs, device, fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         self.flags: Any = fx.Proxy(self.graph.placeholder("flags"), self._tracer)
         self.nodes = {value: self.graph.placeholder(f"x{i}") for i, value in enumerate(inputs)}
-        self._may_queue = device.type != "mps"  # It would read the source later, perhaps freed.
+        # Apple's GPUs would read the source later, when it may have been freed.
+        self._non_blocking = self.allows_non_blocking and device.type != "mps"
         self._sanitize = ArgumentSanitizer(self.proxy)
         self._is_on_host: list[bool] = []  # For each of its conditions, whether it may be.
 
@@ -43,18 +66,31 @@ class Builder:
             and [v.device for v in op.results] == [self.device]
         ):
             if op.func is aten.copy_.default:
-                args[2:] = [self._may_queue]
+                args[2:] = [self._non_blocking]
             elif op.func.overloadpacket.__name__ == "_to_copy":
-                kwargs = {**kwargs, "non_blocking": self._may_queue}
+                kwargs = {**kwargs, "non_blocking": self._non_blocking}
             elif op.func.overloadpacket.__name__.removesuffix("_") in INDEXING_BY_LIST:
                 args[1] = [None if i is None else self._sent(self.proxy(i)) for i in args[1]]
         return op._replace(args=tuple(args), kwargs=kwargs)
 
     def _sent(self, proxy: Any) -> Any:
-        return proxy.to(self.device, non_blocking=self._may_queue)
+        return proxy.to(self.device, non_blocking=self._non_blocking)
 
     def add(self, op: Operation) -> None:
-        self.write(self.prepared(op))
+        """Append an operation, in a form that neither asserts nor needlessly waits."""
+        op = self.prepared(op)
+        if (mask := _mask_filled_from_the_device(op)) is None:
+            self.write(op)
+        else:
+            self._fill(op, *mask)
+
+    def _fill(self, op: Operation, mask: Value, later_dims: int) -> None:
+        """Append `x[mask] = number` as a `where`, which needs no wait."""
+        x, number = self.proxy(op.args[0]), self.proxy(op.args[2])
+        chosen = self.proxy(mask).bool().view((*mask.shape, *[1] * later_dims))
+        filled = number.reshape(()).to(op.result.dtype).where(chosen, x)
+        target = x if op.writes else x.new_empty_strided(op.result.shape, op.result.stride)
+        self.nodes[op.result] = target.copy_(filled).node
 
     def write(self, op: Operation) -> None:
         args, kwargs = self._as_nodes(op.args), {k: self._as_nodes(v) for k, v in op.kwargs.items()}

@@ -1,10 +1,12 @@
 """Moving what a graph computes on the host to its device."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
 
+from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.accelerator import has_float64
 from pyro_amp._internal.nested import map_leaves
 from pyro_amp.jit.graph import Graph, Operation, Value
@@ -55,3 +57,27 @@ def placed(graph: Graph) -> Graph:
         graph.outputs,
         set(map(move, graph.seen_negative)),
     )
+
+
+def with_explicit_transfers(graph: Graph) -> tuple[list[Operation], list[Value]]:
+    """The operations, with a copy of its own for each index from the host; and all such copies."""
+    device, to_copy = graph.device, upstream.to_copy
+    unused = count(-1, -1)  # Recorded values count upwards.
+    operations: list[Operation] = []
+
+    def send(index: Value) -> Value:
+        if index.device == device:
+            return index
+        number, stride = next(unused), torch.empty(index.shape, device="meta").stride()
+        copy = Value(number, number, 0, index.shape, stride, index.dtype, device)
+        options = {"device": device, "memory_format": torch.contiguous_format}
+        operations.append(Operation(to_copy, (index,), options, copy))
+        return copy
+
+    for op in graph.operations:
+        name = op.func.overloadpacket.__name__.removesuffix("_")
+        if name in upstream.INDEXING_BY_LIST and op.args[0].device == device:
+            op = op._replace(args=(op.args[0], map_leaves(Value, send, op.args[1]), *op.args[2:]))
+        operations.append(op)
+    copies = (op for op in operations if op.func is to_copy and op.args[0].device != device)
+    return operations, [op.result for op in copies if op.result.device == device]

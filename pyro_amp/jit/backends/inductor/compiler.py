@@ -1,7 +1,8 @@
 """Handing a graph to Inductor.
 
 The draws, with whatever they depend on, run first, through torch's own kernels. So a seed
-gives the same noise compiled or not, and what is compiled is deterministic.
+gives the same noise compiled or not, and what is compiled is deterministic. Copies from the host
+run first too, since only torch's own can be non-blocking and safe.
 """
 
 import math
@@ -18,7 +19,7 @@ from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.builder import Builder
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
-from pyro_amp.jit.backends.placement import can_update_on_device, placed
+from pyro_amp.jit.backends.placement import can_update_on_device, placed, with_explicit_transfers
 from pyro_amp.jit.backends.queued import Launch, Queued, launcher
 from pyro_amp.jit.backends.replay import LSTM, PlainBuilder, as_function
 from pyro_amp.jit.graph import Graph, Operation, Value
@@ -33,12 +34,16 @@ _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
     # Its patterns take seconds to load, and folding an addition into a product undoes fusion.
     "pattern_matcher": False,
-    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add, for polynomials.
+    # Fused multiply-add would make `a * a - b * b` nonzero for equal inputs, and flip a `where`.
+    "cpp.enable_floating_point_contract_flag": "off",
 }
+_TRITON_OPTIONS = {"emulate_precision_casts": True}  # Its only switch for fused multiply-add.
 
 
-def options() -> dict[str, object]:
-    return {name: value for name, value in _OPTIONS.items() if inductor_has_option(name)}
+def options(inputs: list[Tensor]) -> dict[str, object]:
+    """Inductor's settings for a graph with these inputs."""
+    wanted = _OPTIONS if all(t.is_cpu for t in inputs) else _OPTIONS | _TRITON_OPTIONS
+    return {name: value for name, value in wanted.items() if inductor_has_option(name)}
 
 
 def _blank(value: Value) -> Tensor:
@@ -47,11 +52,9 @@ def _blank(value: Value) -> Tensor:
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
     try:
-        with torch.no_grad(), warnings.catch_warnings():
-            # Inductor warns of its own deprecated calls, which is fatal where warnings are errors.
-            for category in (DeprecationWarning, FutureWarning):
-                warnings.simplefilter("ignore", category)
-            return compile_graph(module, inputs, options())
+        # Its deprecations and its advice, as on TF32, would be fatal where warnings are errors.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return compile_graph(module, inputs, options(inputs))
     except Exception as error:
         if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary(error):
             cause, fix = "no working C++ compiler was found", "Install g++, or set CXX."
@@ -64,6 +67,11 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
 
 
 class _CompilingBuilder(Builder):
+    """Builds a graph that Inductor compiles."""
+
+    # Inductor pins the source of a non-blocking copy, and reuses it while the device may read it.
+    allows_non_blocking = False
+
     def finish(self, outputs: list[Value]) -> Any:
         flags = torch.empty((), dtype=torch.int32, device=self.device)
         return _compile(super().finish(outputs), [flags, *map(_blank, self.inputs)])
@@ -81,10 +89,13 @@ def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) 
 
 
 class _Operations:
+    """Runs a graph's draws and transfers uncompiled, and the rest as Inductor's code."""
+
     def __init__(self, graph: Graph, wanted: list[Value]) -> None:
-        operations, self._wanted = graph.operations, wanted
+        operations, transfers = with_explicit_transfers(graph)
+        self._wanted = wanted
         lstms = [value for op in operations if op.func is LSTM for value in op.results]
-        early = set(ancestry(operations, lstms, keep_order=True))
+        early = set(ancestry(operations, [*lstms, *transfers], keep_order=True))
         first = [op for position, op in enumerate(operations) if position in early]
         rest = [op for position, op in enumerate(operations) if position not in early]
         ready = {*graph.inputs, *(value for op in first for value in op.results)}
