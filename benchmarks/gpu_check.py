@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-_OWN_TESTS = "tests/devices/test_on_a_gpu.py"
+_OWN_TESTS = "tests/devices/test_on_a_gpu.py", "tests/devices/test_cuda_rules.py"
 _PACKAGES = "torch", "triton", "pyro-ppl", "numpy", "pytest", "hypothesis", "cell2location"
 # Another environment has other warnings and plugins than ours.
 _PYTEST = "-m pytest -q --tb=short --show-capture=no -p no:cacheprovider -o filterwarnings="
@@ -57,7 +57,7 @@ def _files_with_device_tests() -> dict[str, list[str]]:
 def parts(device: str) -> list[Part]:
     """The most important first."""
     pytest, is_cpu = _PYTEST.split(), device == "cpu"
-    own = [*pytest, _OWN_TESTS, *["--stand-in"] * is_cpu]
+    own = [*pytest, *_OWN_TESTS, *["--stand-in"] * is_cpu]
     files = [name for name, missing in _files_with_device_tests().items() if not missing]
     others = [*pytest, *files, "-k", device]
 
