@@ -1,6 +1,7 @@
 """Scenarios for real gloo ranks on loopback. Each asserts on every rank.
 
 Run as `python -m tests.distributed.ranks FOLDER SIZE NAME...`. It forks, so torch loads only once.
+Each rank leaves each scenario's outcome in FOLDER, and the first failure ends all ranks.
 """
 
 import datetime
@@ -10,7 +11,7 @@ import random
 import shutil
 import signal
 import sys
-import time
+import traceback
 import warnings
 from functools import partial
 from pathlib import Path
@@ -34,12 +35,21 @@ from pyro_amp.train.group import Group
 from tests.helpers import no_guide, store, values
 
 SCENARIOS = {}
+PASSED = "passed"
 Y = torch.linspace(-1, 4, 13)  # Two and three ranks both get uneven shards.
 
 
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
+
+
+def outcome_file(folder, name, rank):
+    return folder / f"{name}.{rank}.outcome"
+
+
+def assert_compiled(elbo):
+    assert elbo.compile_status.compiled, elbo.compile_status.reason
 
 
 def hierarchy(y):
@@ -91,6 +101,7 @@ def sharded_follows_one_process(folder):
         expected = [svi.step(Y) for _ in range(10)] + [svi.evaluate_loss(Y)], own_rows(values())
         svi, y = sharded(optim=SGD({"lr": 0.05, "momentum": 0.5}, clip), elbo=elbo), shard(Y)
         close(([svi.step(y) for _ in range(10)] + [svi.evaluate_loss(y)], values()), expected)
+    assert_compiled(elbo)
 
 
 @scenario
@@ -124,9 +135,10 @@ def closed_form_posteriors(folder):
             pyro.sample("y", dist.Normal(mean, 1.0), obs=y[rows])
 
     def parts():
-        elbo = AmpTraceELBO(32, 1, vectorize_particles=True, compile="strict")
+        elbos.append(elbo := AmpTraceELBO(32, 1, vectorize_particles=True, compile="strict"))
         return ClippedAdam({"lr": 0.1, "lrd": 0.994, "clip_norm": 1e3}), elbo
 
+    elbos = []
     svi, y = sharded(AutoNormal, *parts()), shard(Y)
     svi.fit(700, (y,), progress=False)
     mean = Y.sum().item() / 15  # Mean-field finds the exact means, and the conditional scales.
@@ -138,6 +150,8 @@ def closed_form_posteriors(folder):
     svi.fit(700, (Y,), progress=False)
     assert svi.guide.locs.mean.item() == pytest.approx(Y.sum().item() / 14, abs=0.1)
     assert svi.guide.scales.mean.item() == pytest.approx(14**-0.5, rel=0.07)
+    for elbo in elbos:
+        assert_compiled(elbo)
 
 
 @scenario
@@ -313,8 +327,9 @@ def a_step_is_one_collective_without_local_parameters(folder):
         return collectives(lambda: svi.fit(steps, (y,), progress=False, **options))
 
     y, few = torch.zeros(1000), steady(sharded(AutoNormal), torch.zeros(10))
-    svi = sharded(AutoNormal, elbo=AmpTraceELBO(compile="strict"))
+    svi = sharded(AutoNormal, elbo=(elbo := AmpTraceELBO(compile="strict")))
     assert steady(svi, y) == few and len(few) == 1
+    assert_compiled(elbo)
     assert len(fit(9)) - len(fit(4)) == 5
     calls = []  # Only one rank knows when the callback is due.
     callback = None if td.get_rank() else lambda step, loss: calls.append(step)
@@ -343,8 +358,9 @@ def a_sum_that_overflows_is_skipped(folder):
         p = pyro.param("p", torch.zeros(2))
         pyro.factor("f", ((p - p.detach()) * slope).sum())
 
-    svi = DistributedSVI(model, no_guide, SGD({"lr": 1.0}), AmpTraceELBO(compile="strict"))
+    svi = DistributedSVI(model, no_guide, SGD({"lr": 1.0}), elbo := AmpTraceELBO(compile="strict"))
     svi.step(torch.tensor(1.0))
+    assert_compiled(elbo)
     with pytest.warns(PyroAmpWarning, match="non-finite gradients in 'p'"):
         svi.step(torch.tensor(2e38))
     assert store()["p"].tolist() == [1, 1]
@@ -412,16 +428,20 @@ def each_large_global_has_its_optimizer_state_on_one_rank(folder):
 @scenario
 def fit_recovers_validates_and_resumes(folder):
     def run(kind, y, **options):
-        svi = sharded(optim=SGD({"lr": 0.4}), elbo=AmpTraceELBO(compile=True), kind=kind)
+        svi = sharded(
+            optim=SGD({"lr": 0.4}), elbo=(elbo := AmpTraceELBO(compile="strict")), kind=kind
+        )
         asked = {"recover": True, "validation": (y,), "progress": False}
         with warnings.catch_warnings(action="ignore", category=PyroAmpWarning):
             svi.fit(130, (y,), **asked, **options)
+        compiled.append(elbo.compile_status.compiled)
         return svi.report.rate_changes, svi.report.best_step, values()
 
     def kill(step, loss):
         if step == 70 and td.get_rank() == 1:
             raise KeyError("killed")
 
+    compiled = []
     changes, _, whole = run(SVI, Y)
     y, path = shard(Y), folder / "recovered.pt"
     expected = run(DistributedSVI, y)
@@ -434,13 +454,15 @@ def fit_recovers_validates_and_resumes(folder):
         torch.testing.assert_close(
             run(DistributedSVI, y, checkpoint=path), expected, rtol=0, atol=0
         )
+    assert all(compiled[:-1])  # The last run has no step left to take.
 
 
 @scenario
 def fit_converges_and_resumes(folder):
     def run(steps, **options):
-        svi = sharded(optim=Adam({"lr": 0.3}), elbo=AmpTraceELBO(compile=True))
+        svi = sharded(optim=Adam({"lr": 0.3}), elbo=(elbo := AmpTraceELBO(compile="strict")))
         svi.fit(steps, (y,), until_converged=True, progress=False, **options)
+        assert_compiled(elbo)
         return svi.report.reason, svi.report.steps, values()
 
     convergence._FIRST_BLOCK = 7  # Short windows: each step takes several collectives.
@@ -467,7 +489,7 @@ def schedules_and_schedulers_follow_one_process_and_resume(folder):
         optim = ExponentialLR(
             {"optimizer": torch.optim.SGD, "optim_args": {"lr": 0.05}, "gamma": 0.8}
         )
-        svi = kind(model, guide, optim, AmpTraceELBO(compile=compile))
+        svi = kind(model, guide, optim, elbo := AmpTraceELBO(compile=compile))
         losses = svi.fit(
             9,
             kwargs={"shift": 0.5},
@@ -477,6 +499,8 @@ def schedules_and_schedulers_follow_one_process_and_resume(folder):
             progress=False,
             **options,
         )
+        if compile:
+            assert_compiled(elbo)
         return losses, values()
 
     def kill(step, loss):
@@ -575,7 +599,10 @@ def fit_by_rows(kind, loader, cells, steps=7, kinds=None, how="eager", **options
         elbo = OwnELBO()
     adam = Adam({"lr": 0.1}, {"clip_global_norm": 20.0}, row_wise=True)
     svi = kind(cell_levels, no_guide, adam, elbo)
-    return svi.fit(steps, (cells, kinds), loader=loader, progress=False, **options), values()
+    losses = svi.fit(steps, (cells, kinds), loader=loader, progress=False, **options)
+    if how == "compiled":
+        assert_compiled(elbo)
+    return losses, values()
 
 
 @scenario
@@ -630,10 +657,11 @@ def a_dead_rank(folder):
     svi = sharded()
     svi.step(shard(Y))
     if td.get_rank() == 1:
+        outcome_file(folder, "a_dead_rank", 1).write_text(PASSED)
         os._exit(0)
     with pytest.raises(RuntimeError, match="lost contact"):
         svi.step(shard(Y))
-    print("passed a_dead_rank", flush=True)
+    outcome_file(folder, "a_dead_rank", td.get_rank()).write_text(PASSED)
     os._exit(0)
 
 
@@ -650,9 +678,15 @@ def main(rank, folder, size, names):
     for name in names:
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
-        start = time.process_time()
-        SCENARIOS[name](folder)
-        print(f"passed {name} in {time.process_time() - start:.1f} s", flush=True)
+        outcome = outcome_file(folder, name, rank)
+        outcome.write_text("It started, and did not finish.")
+        try:
+            SCENARIOS[name](folder)
+        except BaseException:
+            outcome.write_text(traceback.format_exc())
+            raise
+        outcome.write_text(PASSED)
+        td.barrier()  # So that a failure here is not blamed on the next scenario.
     td.destroy_process_group()
 
 

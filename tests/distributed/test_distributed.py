@@ -1,28 +1,70 @@
+import os
+import subprocess
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as td
+from filelock import FileLock  # torch requires it.
 
 from pyro_amp import SVI, PyroAmpWarning
 from pyro_amp.distributed import shard
 from pyro_amp.train.group import Group
-from tests.distributed.ranks import SCENARIOS, Y, close, sharded
+from tests.distributed.ranks import PASSED, SCENARIOS, Y, close, outcome_file, sharded
 from tests.helpers import run_python, values
 
 APART = "continues_the_relay", "fit_converges_and_resumes"
+TOGETHER = [name for name in SCENARIOS if name not in APART]
 
 
 def run_ranks(folder, size, *names, **environment):
-    output = run_python(
-        "-m", "tests.distributed.ranks", folder, size, *names, timeout=280, **environment
-    )
+    run_python("-m", "tests.distributed.ranks", folder, size, *names, timeout=280, **environment)
     for name in names:
-        assert output.count(f"passed {name}") == size - (name == "a_dead_rank")
+        assert outcomes(folder, name, size) == [PASSED] * size
 
 
+def outcomes(folder, name, size):
+    files = [outcome_file(folder, name, rank) for rank in range(size)]
+    return [file.read_text() if file.exists() else None for file in files]
+
+
+@pytest.fixture(scope="session")
+def outcomes_of(tmp_path_factory):
+    """Gives each rank's outcome of a scenario.
+
+    One launch runs all scenarios, for all of xdist's workers. Only a failure calls for another.
+    """
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, size):
+        with FileLock(root / f"ranks{size}.lock"):
+            while True:
+                launches = list(root.glob(f"ranks{size}-*"))
+                found = {
+                    n: outcomes(f, n, size)
+                    for f in launches
+                    for n in TOGETHER
+                    if any(outcomes(f, n, size))
+                }
+                if name in found:
+                    return found[name]
+                (folder := root / f"ranks{size}-{len(launches)}").mkdir()
+                left = [n for n in TOGETHER if n not in found]
+                try:
+                    run_ranks(folder, size, *left)
+                except (AssertionError, subprocess.TimeoutExpired):
+                    if not any(outcomes(folder, left[0], size)):  # The ranks did not even start.
+                        raise
+
+    return get
+
+
+@pytest.mark.parametrize("name", TOGETHER)
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
-def test_scenarios(size, tmp_path):
-    run_ranks(tmp_path, size, *(name for name in SCENARIOS if name not in APART))
+def test_scenario(name, size, outcomes_of):
+    found = outcomes_of(name, size)
+    assert found == [PASSED] * size, "\n".join(f"Rank {i}: {text}" for i, text in enumerate(found))
 
 
 @pytest.mark.exhaustive
