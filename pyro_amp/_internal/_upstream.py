@@ -157,7 +157,7 @@ tree_map_only = _private("utils._pytree.tree_map_only", _tree_map_only)
 tree_leaves = _private("utils._pytree.tree_leaves", _tree_leaves)
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor], options: dict) -> Callable:
+def compile_graph(graph: torch.fx.GraphModule, inputs: list, options: dict) -> Callable:
     """Inductor, with its caches and without Dynamo, whose guards and tracing we do not need."""
     from torch._inductor import standalone_compile  # Takes seconds to import.
 

@@ -14,10 +14,12 @@ _kind = attrgetter("dtype", "device", "layout")
 
 @cache
 def one(device: torch.device) -> Tensor:
+    """The number 1 on `device`, shared by all callers."""
     return torch.ones((), dtype=torch.float32, device=device)
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Whether no tensor, dense or sparse, holds a NaN or an infinity."""
     kinds = set(map(_kind, tensors))
     if len(kinds) != 1:
         return all(all_finite([t for t in tensors if _kind(t) == kind]) for kind in kinds)

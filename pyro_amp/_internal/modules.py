@@ -6,10 +6,9 @@ import logging
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
 
 from pyro.infer import SVI
 from pyro.optim import PyroOptim
@@ -34,12 +33,12 @@ _PLUMBING = {
 }
 
 
-def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
+def find_modules(roots: Mapping[str, object]) -> dict[str, nn.Module]:
     """Every module that `roots` can reach, by a path of names. Checkpoints hold these paths."""
     found: dict[str, nn.Module] = {}
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     pending = deque(roots.items())
-    installed: deque[tuple[str, Any]] = deque()  # Followed last, so that other paths come first.
+    installed: deque[tuple[str, object]] = deque()  # Followed last, so that other paths come first.
     while pending or installed:
         path, value = (pending or installed).popleft()
         if id(value) in seen:
@@ -62,6 +61,7 @@ def find_modules(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
 
 @contextmanager
 def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Put these modules in evaluation mode, and each back in its own mode afterwards."""
     modes = [(module, module.training) for module in modules]
     try:
         for module, _ in modes:
@@ -72,7 +72,8 @@ def eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
             module.training = was_training
 
 
-def is_opaque(value: Any) -> bool:
+def is_opaque(value: object) -> bool:
+    """Whether a search for the user's state should not look inside `value`."""
     if isinstance(value, ModuleType | logging.Logger):
         return True
     if isinstance(value, type):
@@ -80,11 +81,11 @@ def is_opaque(value: Any) -> bool:
     return isinstance(value, _OPAQUE) or str(type(value).__module__).startswith(_MACHINERY)
 
 
-def _references(holder: Any) -> Iterator[tuple[Any, Any]]:
+def _references(holder: object) -> Iterator[tuple[Hashable, object]]:
     """What `holder` refers to, each with its name in a path, or None."""
     if isinstance(holder, FunctionType):
         yield from _variables(holder)
-    named: list[tuple[Any, Any]] = []
+    named: list[tuple[Hashable, object]] = []
     if isinstance(holder, dict | list | tuple | deque):
         named += holder.items() if isinstance(holder, dict) else enumerate(holder)
     for kind, fields in _PLUMBING.items():
@@ -102,7 +103,7 @@ def _references(holder: Any) -> Iterator[tuple[Any, Any]]:
     yield from ((None, kind) for kind in kinds)
 
 
-def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
     code = function.__code__
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         with suppress(ValueError):  # Not assigned yet.
@@ -111,7 +112,7 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield from _globals(function)
 
 
-def _package_globals(function: Any) -> Iterator[tuple[str, Any]]:
+def _package_globals(function: object) -> Iterator[tuple[str, object]]:
     """Of an installed package's globals, those that may lead to a network: all would be slow."""
     if not isinstance(function, FunctionType) or is_library(function.__module__):
         return
@@ -123,7 +124,7 @@ def _package_globals(function: Any) -> Iterator[tuple[str, Any]]:
                 yield name, value
 
 
-def _package(value: Any) -> str:
+def _package(value: object) -> str:
     is_named = isinstance(value, ModuleType | FunctionType | type)
     owner = value if is_named else type(value)
     return str(owner.__name__ if isinstance(owner, ModuleType) else owner.__module__).split(".")[0]
@@ -135,7 +136,7 @@ def _uses_torch(module_name: str) -> bool:
     return any(_package(value) in ("torch", "pyro") for value in values)
 
 
-def _globals(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def _globals(function: FunctionType) -> Iterator[tuple[str, object]]:
     code = function.__code__
     for name in global_names(code):
         value = function.__globals__.get(name)
@@ -147,6 +148,7 @@ def _globals(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> tuple[str, ...]:
+    """The globals that `code`, or a function defined in it, loads."""
     names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

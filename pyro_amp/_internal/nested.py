@@ -13,6 +13,7 @@ _NESTS = list, tuple
 
 
 def find(kind: type, items: Iterable) -> list:
+    """All instances of `kind` among `items`, at any depth."""
     found = []
     for item in items:
         if isinstance(item, kind):
@@ -22,7 +23,8 @@ def find(kind: type, items: Iterable) -> list:
     return found
 
 
-def map_leaves(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
+def map_leaves(kind: type, function: Callable, item: Any) -> Any:
+    """A copy of `item` with `function` applied to each instance of `kind`, at any depth."""
     if isinstance(item, kind):
         return function(item)
     if type(item) in _NESTS:

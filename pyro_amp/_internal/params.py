@@ -9,6 +9,7 @@ from pyro import poutine
 from pyro.nn import PyroModule
 from pyro.params.param_store import param_with_module_name
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
@@ -32,7 +33,7 @@ class ParamCollector(Messenger):
         self.params: dict[str, Tensor] = {}
         self.plates: dict[str, tuple[int, Tensor]] = {}
 
-    def _process_message(self, msg: Any) -> None:
+    def _process_message(self, msg: Message) -> None:
         pass
 
     def _postprocess_message(self, msg: Any) -> None:
@@ -48,7 +49,9 @@ class ParamCollector(Messenger):
         self.params[name] = leaf
 
 
-def run_pair(model: Callable, guide: Callable, args: Sequence, kwargs: Mapping[str, Any]) -> None:
+def run_pair(
+    model: Callable, guide: Callable, args: Sequence, kwargs: Mapping[str, object]
+) -> None:
     """Run the guide and then the model on its draws, as an ELBO does, but score nothing."""
     if isinstance(poutine.unwrap(guide), Messenger):
         guide(*args, **kwargs)
@@ -57,8 +60,8 @@ def run_pair(model: Callable, guide: Callable, args: Sequence, kwargs: Mapping[s
         poutine.replay(model, trace=guide_trace)(*args, **kwargs)
 
 
-def as_arguments(args: Any) -> tuple:
-    """Refuse the common slip of `args=x` for `args=(x,)`, which would unpack rows."""
+def as_arguments(args: Sequence) -> tuple:
+    """`args` as a tuple. Refuses the slip of `args=x` for `args=(x,)`, which would unpack rows."""
     if not isinstance(args, tuple | list):
         raise TypeError(
             f"Expected a tuple of the model's arguments, not a {type(args).__name__}. "
@@ -71,7 +74,7 @@ def materialize(
     model: Callable,
     guide: Callable,
     args: Sequence = (),
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
 ) -> dict[str, Tensor]:
     """Create lazy parameters without taking a step.
 

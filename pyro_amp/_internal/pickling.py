@@ -4,7 +4,7 @@ import copyreg
 import io
 import pickle
 import weakref
-from typing import Any
+from types import NotImplementedType
 
 from pyro.infer.autoguide import AutoGuide
 
@@ -15,12 +15,12 @@ def _dead_reference() -> None:
     return None
 
 
-def _set_fields(instance: Any, fields: dict[str, Any]) -> None:
+def _set_fields(instance: AutoGuide, fields: dict[str, object]) -> None:
     vars(instance).update(fields)
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> tuple | NotImplementedType:
         if isinstance(value, AutoGuide):  # Its own __getstate__ erases its model, in the original.
             new = copyreg.__newobj__  # type: ignore[attr-defined]
             return new, (type(value),), dict(vars(value)), None, None, _set_fields
@@ -36,7 +36,8 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
+    """Pickle `value`, keeping the links between its models, guides and handlers."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(value)

@@ -1,7 +1,7 @@
 """The state of every global random generator that a model may draw from."""
 
 import random
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_amp._internal import accelerator
 
-RandomState = dict[str, Any]
+RandomState = dict[str, Any]  # What `get_state` gives, and checkpoints hold.
 
 
 def torch_state() -> dict[str, Tensor]:
@@ -33,7 +33,7 @@ def set_torch_state(state: dict[str, Tensor]) -> None:
     torch.set_rng_state(state["cpu"].cpu())
     for name in sorted(state.keys() - {"cpu"}, reverse=True) if len(state) > 1 else ():
         kind, _, index = name.partition(":")
-        module: Any = getattr(torch, kind, None)
+        module = getattr(torch, kind, None)
         if module is not None and int(index or 0) < module.device_count():
             module.set_rng_state(state[name].cpu(), *([int(index)] if index else []))
 
@@ -42,10 +42,9 @@ def same_torch_state(first: dict[str, Tensor], second: dict[str, Tensor]) -> boo
     return first.keys() == second.keys() and all(first[k].equal(second[k]) for k in first)
 
 
-def host_state() -> tuple[Any, Any]:
+def host_state() -> tuple[tuple, tuple]:
     """Python's and NumPy's generators, as plain comparable data."""
-    numpy_state: Any = np.random.get_state()
-    name, keys, *rest = numpy_state
+    name, keys, *rest = cast(tuple, np.random.get_state())
     return random.getstate(), (name, keys.tolist(), *rest)
 
 

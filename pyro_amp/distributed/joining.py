@@ -1,6 +1,7 @@
 """Joining the ranks' states into one checkpoint, and cutting one up again."""
 
 from collections.abc import Callable
+from os import PathLike
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from pyro_amp.optim.row_wise import AGES
 from pyro_amp.optim.state import moments_of
 from pyro_amp.train.group import Group
 
+StateDict = dict[str, Any]  # A checkpoint, or a section of one.
 _OWN_FIELDS = ("random", "loss", "tiers", "fit")
 
 
-def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor], Tensor]) -> dict:
+def _with_moments(optimizer_state: StateDict, change: Callable[[str, Tensor], Tensor]) -> dict:
     """A copy in which `change` has been applied to all state but step counts and the like."""
     if "optimizer" in optimizer_state:
         return {**optimizer_state, "optimizer": _with_moments(optimizer_state["optimizer"], change)}
@@ -26,8 +28,8 @@ def _with_moments(optimizer_state: dict[str, Any], change: Callable[[str, Tensor
     return {**optimizer_state, "state": {0: moments} if moments else {}}
 
 
-def own_part(state: dict[str, Any], layout: Layout, owned: set[str]) -> dict[str, Any]:
-    """What only this rank knows."""
+def own_part(state: StateDict, layout: Layout, owned: set[str]) -> StateDict:
+    """The part of `state` that only this rank has, on the CPU."""
     part = {field: state[field] for field in (*_OWN_FIELDS, "module_tensors")}
     for field in ("params", "optimizer"):
         part[field] = {n: value for n, value in state[field].items() if n in layout.local_axes}
@@ -35,8 +37,11 @@ def own_part(state: dict[str, Any], layout: Layout, owned: set[str]) -> dict[str
     return tree_map_only(Tensor, Tensor.cpu, part)
 
 
-def join(state: dict[str, Any], parts: list[dict[str, Any]], layout: Layout) -> dict[str, Any]:
-    """A file that plain `SVI` can load, with a section that lets the same ranks resume exactly."""
+def join(state: StateDict, parts: list[StateDict], layout: Layout) -> StateDict:
+    """Join the ranks' parts into a checkpoint that plain `SVI` can load.
+
+    An extra section lets the same ranks resume exactly.
+    """
     params, optimizer = dict(state["params"]), dict(state["optimizer"])
     for part in parts:
         optimizer.update(part["owned"])
@@ -81,14 +86,15 @@ def _same(first: Tensor, second: Tensor | None) -> bool:
     return second is not None and first.to_dense().equal(second.to_dense())
 
 
-def for_rank(state: dict[str, Any], group: Group) -> dict[str, Any]:
+def for_rank(state: StateDict, group: Group) -> StateDict:
+    """`state` with this rank's own section laid over it, if equally many ranks saved it."""
     if len(state.get("ranks", ())) != group.size:
         return state
     own = state["ranks"][group.rank]
     return {**state, **own, "module_tensors": {**state["module_tensors"], **own["module_tensors"]}}
 
 
-def cut(state: dict[str, Any], source: Any, layout: Layout, rank: int) -> dict[str, Any]:
+def cut(state: StateDict, source: str | PathLike, layout: Layout, rank: int) -> StateDict:
     """This rank's rows of each local parameter and of its optimizer state."""
     params, optimizer = dict(state["params"]), dict(state["optimizer"])
     for name, axis in {**state.get("shard_axes", {}), **layout.local_axes}.items():

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from pyro.infer.autoguide import AutoContinuous, AutoGaussian, AutoStructured
 from pyro.params.param_store import normalize_param_name
+from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor, nn
 
 from pyro_amp._internal._upstream import stored_params
@@ -16,7 +18,8 @@ from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.train.group import Group
 
 
-def _frame(site: Any, plate: str | None) -> Any:
+def _frame(site: Message, plate: str | None) -> CondIndepStackFrame | None:
+    """The frame of `plate`, if the site lies in it."""
     return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
 
 
@@ -26,12 +29,12 @@ class GlobalShare(Messenger):
     def __init__(self, plate: str, ranks: int) -> None:
         self.plate, self.share = plate, 1 / ranks
 
-    def _pyro_sample(self, msg: Any) -> None:
+    def _pyro_sample(self, msg: Message) -> None:
         if _frame(msg, self.plate) is None:
             msg["scale"] = msg["scale"] * self.share
 
 
-def _observes_fixed_data(site: Any) -> bool:
+def _observes_fixed_data(site: Message) -> bool:
     if site["type"] != "sample" or not site["is_observed"] or site["mask"] is False:
         return False
     is_subsampled = any(f.full_size not in (None, f.size) for f in site["cond_indep_stack"])
@@ -40,7 +43,7 @@ def _observes_fixed_data(site: Any) -> bool:
 
 
 class Probe(ParamCollector):
-    """Also notes the plate's size here, and the axis on which a parameter runs along it."""
+    """Collects parameters, the sharded plate's size on this rank, and their axes along it."""
 
     def __init__(self, plate: str | None) -> None:
         super().__init__()
@@ -67,12 +70,15 @@ class Probe(ParamCollector):
 
 
 class _Description(NamedTuple):
+    """What a rank tells the others about a parameter."""
+
     shape: tuple[int, ...]
     dtype: str
     declared_axis: int | None
 
 
 def refuse_joint_guides(modules: Iterable[nn.Module], plate: str) -> None:
+    """Raise if an autoguide packs a site of `plate` into parameters that cannot be split."""
     for module in modules:
         if isinstance(module, AutoContinuous | AutoGaussian | AutoStructured):
             trace = module.prototype_trace
@@ -144,7 +150,7 @@ class Layout:
                 )
             warn(f"local_params has {name!r}, which is not yet one of {some_of(names)}.")
 
-    def _axis(self, name: str, views: list[Any]) -> int | None:
+    def _axis(self, name: str, views: list[_Description]) -> int | None:
         """The axis along which `name` is split, or None if it is global."""
         shapes = [view.shape for view in views]
         if len({view.dtype for view in views}) > 1:
@@ -181,7 +187,7 @@ class Layout:
         return None
 
 
-def _check_same_data(fingerprints: list[Any], plate: str | None) -> None:
+def _check_same_data(fingerprints: list[dict[str, tuple[int, float]]], plate: str | None) -> None:
     for name, (size, total) in fingerprints[0].items():
         others = [view.get(name, (size, total)) for view in fingerprints]
         if not all(n == size and math.isclose(t, total, rel_tol=1e-5) for n, t in others):
@@ -192,7 +198,7 @@ def _check_same_data(fingerprints: list[Any], plate: str | None) -> None:
             )
 
 
-def _check_same_names(reports: list[Any]) -> None:
+def _check_same_names(reports: list[dict[str, _Description]]) -> None:
     everyone = set().union(*reports)
     for rank, report in enumerate(reports):
         if missing := sorted(everyone - report.keys()):

@@ -13,15 +13,18 @@ _WORTH_DIVIDING = 2**24  # Bytes of global parameters. Sending them costs a seco
 
 
 class Owners:
-    """A global parameter's owner alone keeps its optimizer state, and updates it for all."""
+    """Gives global parameters an owner: the one rank that keeps their state and updates them.
+
+    Unless `may_divide`, only parameters whose optimizer state some ranks lack get one.
+    """
 
     def __init__(self, group: Group, layout: Layout, may_divide: bool) -> None:
-        """Unless they are divided, only parameters whose state some ranks lack get an owner."""
         self._group, self._layout, self._may_divide = group, layout, may_divide
         self.by_name: dict[str, int] = {}
         self.elsewhere: frozenset[int] = frozenset()  # The ids of those that others own.
 
     def assign(self, optim: PyroOptim) -> None:
+        """Find owners for new parameters, largest first, so that the ranks' loads are even."""
         group, layout = self._group, self._layout
         if group.size == 1 or not isinstance(optim, AmpOptim):
             return
@@ -50,6 +53,7 @@ class Owners:
         return {name for name, rank in self.by_name.items() if rank == self._group.rank}
 
     def share_values(self, updated: dict[str, Tensor]) -> None:
+        """Send each updated parameter from its owner to the other ranks."""
         params = [param for name, param in updated.items() if name in self.by_name]
         # Adding zeros is exact, and takes one collective where broadcasts take one for each rank.
         for dtype in dict.fromkeys(param.dtype for param in params):

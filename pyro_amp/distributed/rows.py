@@ -1,6 +1,6 @@
 """Dividing the rows of data among the ranks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,8 +9,17 @@ from torch import Tensor
 from pyro_amp._internal._upstream import tree_leaves, tree_map_only
 from pyro_amp.train.group import Group
 
+if TYPE_CHECKING:  # A torch without distributed support lacks it.
+    from torch.distributed import ProcessGroup
 
-def shard(data: Any, dim: int = 0, *, device: Any = None, group: Any = None) -> Any:
+
+def shard(
+    data: Any,
+    dim: int = 0,
+    *,
+    device: torch.device | str | int | None = None,
+    group: "ProcessGroup | None" = None,
+) -> Any:
     """This rank's consecutive share of the rows of `data`, as a copy on its device.
 
     `data` is a tensor or an array, such as data or the indices of a subset, or a tuple, list or
@@ -31,7 +40,7 @@ def shard(data: Any, dim: int = 0, *, device: Any = None, group: Any = None) -> 
         device = ranks.device
     start, stop = (length * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
 
-    def take(part: Any) -> Tensor:
+    def take(part: Tensor | np.ndarray) -> Tensor:
         rows = part[(slice(None),) * (dim % part.ndim) + (slice(start, stop),)]
         if isinstance(rows, np.ndarray):  # Slicing first reads only these rows of a memory map.
             return torch.tensor(np.ascontiguousarray(rows), device=device)

@@ -1,8 +1,10 @@
-"""Real calls on an accelerator that are recorded, compared with a graph, or likely to be bad."""
+"""Making an eager call on an accelerator behave as it would on the CPU.
 
-from collections.abc import Iterator
+That is for calls that are recorded, compared with a graph, or likely to have bad inputs.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +18,14 @@ from pyro_amp.jit.hazards import ArgumentSanitizer, require
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 
 
-class _RaisingOnTheHost(upstream.DispatchMode):
+class _RaiseOnBadInputs(upstream.DispatchMode):
     """Raises as the CPU would, where the device would assert."""
 
     supports_higher_order_operators = True
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: upstream.OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         with upstream.without_function_modes():
             sanitize = ArgumentSanitizer()
             if not all(tensor.is_cpu for tensor in find(Tensor, args)):
@@ -32,9 +36,14 @@ class _RaisingOnTheHost(upstream.DispatchMode):
 
 
 class _WithoutCudnnRecurrence(TorchFunctionMode):
-    """It finds its weights by their addresses and hides its random state, so no graph holds it."""
+    """Runs recurrent layers without cuDNN, which a graph cannot hold.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    cuDNN finds its weights by their addresses, and hides its random state.
+    """
+
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if func not in _RECURRENT or args[0].is_cpu or not torch.backends.cudnn.enabled:
             return func(*args, **(kwargs or {}))
         torch.backends.cudnn.enabled = False
@@ -53,6 +62,6 @@ def as_on_the_cpu() -> Iterator[None]:
     with ExitStack() as stack:
         if accelerator.in_use():
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(_RaisingOnTheHost())
+            stack.enter_context(_RaiseOnBadInputs())
             stack.enter_context(_WithoutCudnnRecurrence())
         yield

@@ -6,17 +6,18 @@ draw and the next, and goes into the graph as a pair of operators of our own.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_amp._internal import random_state
+from pyro_amp._internal._upstream import OpOverload
 from pyro_amp.jit.graph import Operation, Value
 
 
 @cache
-def _operators() -> Any:
+def _operators() -> tuple[torch.library.Library, OpOverload, OpOverload]:
+    """Register the operators that get and set a generator's state."""
     library = torch.library.Library("pyro_amp", "FRAGMENT")
     library.define("get_random_state(str kind) -> Tensor")
     library.define("set_random_state(Tensor state, str kind) -> ()")
@@ -25,7 +26,8 @@ def _operators() -> Any:
         ("set_random_state", lambda state, kind: _set(kind, state)),
     ):
         library.impl(name, function, "CompositeExplicitAutograd")
-    return library, torch.ops.pyro_amp  # The operators live as long as their library.
+    ours = torch.ops.pyro_amp  # The operators live as long as their library.
+    return library, ours.get_random_state.default, ours.set_random_state.default
 
 
 def _set(kind: str, state: Tensor) -> None:
@@ -34,7 +36,10 @@ def _set(kind: str, state: Tensor) -> None:
 
 
 class RandomHistory:
-    """Call `catch_up` before each draw and at the end, and `note` after each draw."""
+    """Adds operations to a recording wherever the random state was saved and restored.
+
+    Call `catch_up` before each draw and at the end, and `note` after each draw.
+    """
 
     def __init__(self, operations: list[Operation], new_value: Callable[[Tensor], Value]) -> None:
         self._operations, self._new_value = operations, new_value
@@ -48,21 +53,18 @@ class RandomHistory:
             self._reached.setdefault(key, draw)
 
     def catch_up(self) -> bool:
-        """False if the state has jumped to one that this run was never in, as by a new seed."""
+        """Record any jump back to an earlier state. False after another jump, as by a new seed."""
         for kind, state in random_state.torch_state().items():
             key = kind, state.numpy().tobytes()
             if self._current.get(kind, key) == key:
                 continue
             if key not in self._reached:
                 return False
-            after, saved, operators = self._reached[key], self._new_value(state), _operators()[1]
+            after, saved = self._reached[key], self._new_value(state)
+            _, getter, setter = _operators()
             positions = (i + 1 for i, op in enumerate(self._operations) if op is after)
-            get = Operation(operators.get_random_state.default, (kind,), {}, saved, is_random=True)
+            get = Operation(getter, (kind,), {}, saved, is_random=True)
             self._operations.insert(next(positions, 0), get)
-            self._operations.append(
-                get._replace(
-                    func=operators.set_random_state.default, args=(saved, kind), result=None
-                )
-            )
+            self._operations.append(get._replace(func=setter, args=(saved, kind), result=None))
             self._current[kind] = key
         return True

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Container, Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from pyro_amp._internal._upstream import INDEXING_BY_LIST, schema
-from pyro_amp.jit.graph import Flags
+from pyro_amp._internal._upstream import INDEXING_BY_LIST, OpOverload, schema
+from pyro_amp.jit.graph import Flags, Value
 
 _BY_DIM = {"gather", "index_add", "index_copy", "index_fill", "index_reduce", "index_select"}
 _BY_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
@@ -21,12 +21,12 @@ class ArgumentSanitizer:
     Arguments are tensors, or values of a graph, for which `operand` gives proxies.
     """
 
-    def __init__(self, operand: Callable[[Any], Any] = lambda tensor: tensor) -> None:
-        self.conditions: list[tuple[Flags, Any]] = []
+    def __init__(self, operand: Callable[..., Tensor] = lambda tensor: tensor) -> None:
+        self.conditions: list[tuple[Flags, Tensor]] = []
         self._operand = operand
-        self._clamped: dict[tuple, Any] = {}
+        self._clamped: dict[tuple, Tensor] = {}
 
-    def __call__(self, func: Any, given: tuple) -> tuple:
+    def __call__(self, func: OpOverload, given: tuple) -> tuple:
         if func.namespace != "aten":
             return given
         name, args = func.overloadpacket.__name__.removesuffix("_"), list(given)
@@ -59,21 +59,23 @@ class ArgumentSanitizer:
         return tuple(args)
 
     def forget(self, written: Container[int]) -> None:
-        """A write through a view changes an index, which is still the same value of the graph."""
+        """Drop the clamped copies of indices that lie in these memories, which have changed."""
         self._clamped = {k: v for k, v in self._clamped.items() if k[0].memory not in written}
 
-    def _indices(self, indices: list, shape: tuple) -> Iterator[Any]:
+    def _indices(self, indices: list, shape: tuple) -> Iterator[Tensor | Value | None]:
         dim = 0
         for index in indices:
             is_mask = index is not None and not index.dtype.is_signed
             yield index if is_mask else self._index(index, -shape[dim], shape[dim])
             dim += len(index.shape) if is_mask else 1
 
-    def _where(self, is_fine: Any, x: Any, instead: int, flag: Flags = Flags.TORCH_ERROR) -> Any:
+    def _where(
+        self, is_fine: Tensor, x: Tensor, instead: int, flag: Flags = Flags.TORCH_ERROR
+    ) -> Tensor:
         self.conditions.append((flag, is_fine))
         return x.where(is_fine, instead)
 
-    def _index(self, index: Any, low: int, size: int) -> Any:
+    def _index(self, index: Tensor | Value | None, low: int, size: int) -> Tensor | Value | None:
         if index is None or size == 0:
             return index
         if (key := (index, low, size)) not in self._clamped:
@@ -82,7 +84,7 @@ class ArgumentSanitizer:
         return self._clamped[key]
 
 
-def require(func: Any, flag: Flags, holds: Any) -> None:
+def require(func: OpOverload, flag: Flags, holds: Tensor) -> None:
     """Raise as the CPU would, unless one of an `ArgumentSanitizer`'s conditions holds."""
     if holds.all():
         return

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -67,17 +66,17 @@ class _Renaming:
 
 
 def _changes_nothing(op: Operation) -> bool:
-    """As when a distribution broadcasts a parameter to the shape that it has."""
+    """Whether it gives the layout that it was given, as when a distribution broadcasts."""
     return op.func in _RESHAPING and op.result.layout == op.args[0].layout
 
 
 def _without_repeats(graph: Graph) -> Graph:
-    """Validation and both sides of an ELBO compute many things twice."""
+    """Merge equal operations, of which validation and the two sides of an ELBO make many."""
     written = {memory for op in graph.operations for memory in op.writes}
     outputs = {value.memory for value in graph.outputs}
     own = written | outputs | {memory for op in graph.effects for memory in op.writes}
     rename, operations = _Renaming(), []
-    seen: dict[Any, Operation] = {}
+    seen: dict[tuple[upstream.OpOverload, str], Operation] = {}
     for op in map(rename.operation, graph.operations):
         if _changes_nothing(op) and op.result.memory not in outputs:
             rename.merge(op.result, op.args[0])

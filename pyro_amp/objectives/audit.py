@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyro
 import torch
 from pyro import poutine
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor, nn
 
 from pyro_amp._internal import random_state
@@ -138,7 +139,7 @@ class _Probe:
         return _Draw(log_probs, found, seconds)
 
 
-def _per_value(site: Any) -> Tensor:
+def _per_value(site: Message) -> Tensor:
     """The log-probability without plate scaling, per value of its event."""
     log_prob = site["unscaled_log_prob"].detach()
     if site["mask"] is not None:
@@ -178,8 +179,8 @@ def _compare(exact: list[_Draw], low: list[_Draw]) -> tuple[list[Finding], list[
 
 
 def _layers_to_keep(
-    layers: list[Any], findings: Callable[[Container], list[Finding]]
-) -> list[nn.Module]:
+    layers: list[nn.Module | None], findings: Callable[[Container], list[Finding]]
+) -> list[nn.Module | None]:
     """The worst layers, judged one at a time, until the rest pass together."""
     harm = {layer: max(map(_excess, findings({layer}))) for layer in layers}
     ranked = sorted(layers, key=harm.__getitem__, reverse=True)
@@ -190,17 +191,19 @@ def _layers_to_keep(
 
 
 class _EnumerationProbe(Messenger):
+    """Notes whether any site asks to be enumerated."""
+
     found = False
 
-    def _pyro_sample(self, msg: Any) -> None:
-        self.found = self.found or bool(msg["infer"].get("enumerate"))
+    def _pyro_sample(self, msg: Message) -> None:
+        self.found = self.found or bool((msg["infer"] or {}).get("enumerate"))
 
 
 def audit(
     model: Callable,
     guide: Callable,
     args: Sequence = (),
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     *,
     dtype: torch.dtype | None = None,
 ) -> AuditReport:

@@ -9,18 +9,21 @@ from typing import Any
 from pyro.distributions.util import is_identically_zero, scale_and_mask
 from pyro.infer.util import check_fully_reparametrized, is_validation_enabled
 from pyro.poutine import Trace
+from pyro.poutine.runtime import Message
+from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyro_amp._internal._upstream import compute_dice_elbo, compute_log_r
 
-Terms = tuple[Any, Any]
+Terms = tuple[Tensor | float, Tensor | float]  # The loss, and its surrogate.
 
 
-def _samples(trace: Trace) -> dict[str, Any]:
+def _samples(trace: Trace) -> dict[str, Message]:
     return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
 
 
 def trace_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
+    """The terms of `Trace_ELBO`."""
     loss = surrogate = -sum(site["log_prob_sum"] for site in _samples(model_trace).values())
     costs = None
     for site in _samples(guide_trace).values():
@@ -41,8 +44,9 @@ def trace_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
 
 
 def mean_field_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
+    """The terms of `TraceMeanField_ELBO`."""
     priors, posteriors = _samples(model_trace), _samples(guide_trace)
-    loss: Any = 0.0
+    loss: Tensor | float = 0.0
     for name, prior in priors.items():
         if prior["is_observed"]:
             loss = loss - prior["log_prob_sum"]
@@ -52,7 +56,7 @@ def mean_field_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
             raise ValueError(f"The mean-field ELBO needs the guide to sample {name!r} too.")
     for name, posterior in posteriors.items():
         if name not in model_trace:
-            if not posterior["infer"].get("is_auxiliary"):
+            if not (posterior["infer"] or {}).get("is_auxiliary"):
                 raise ValueError(
                     f"The guide samples {name!r} and the model does not. "
                     "Remove it, or mark it with infer={'is_auxiliary': True}."
@@ -62,12 +66,13 @@ def mean_field_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
     return loss, loss
 
 
-def _check_reparametrized(site: Any) -> None:
+def _check_reparametrized(site: Message) -> None:
     if is_validation_enabled():
         check_fully_reparametrized(site)
 
 
-def _divergence(posterior: Any, prior: Any) -> Any:
+def _divergence(posterior: Any, prior: Any) -> Tensor | float:
+    """A site's KL divergence: exact where torch knows it, and otherwise from the draw."""
     _check_reparametrized(posterior)
     try:
         exact = kl_divergence(posterior["fn"], prior["fn"])
@@ -80,5 +85,6 @@ def _divergence(posterior: Any, prior: Any) -> Any:
 
 
 def enumerated_terms(model_trace: Trace, guide_trace: Trace) -> Terms:
+    """The terms of `TraceEnum_ELBO`."""
     loss = -compute_dice_elbo(model_trace, guide_trace)
     return loss, loss

@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.distributions.util import scale_and_mask
+from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -17,12 +18,14 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import as_on_the_cpu
 
 
-class _SiteLog(ParamCollector):
+class _SiteCollector(ParamCollector):
+    """Collects the parameters and sample sites used inside it, also up to an error."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.sites: list[Any] = []
+        self.sites: list[Message] = []
 
-    def _process_message(self, msg: Any) -> None:
+    def _process_message(self, msg: Message) -> None:
         # Noted before sampling, which may itself fail.
         if msg["type"] == "sample" and not site_is_subsample(msg):
             self.sites.append(msg)
@@ -36,7 +39,7 @@ def _log_probs(site: Any) -> Iterator[Tensor]:
             yield scale_and_mask(log_prob, site["scale"], site["mask"]).sum()
 
 
-def _arguments(fn: Any) -> Iterator[Tensor]:
+def _arguments(fn: Callable | torch.distributions.Distribution) -> Iterator[Tensor]:
     for value in getattr(fn, "__dict__", {}).values():
         if isinstance(value, Tensor):
             yield value
@@ -44,12 +47,12 @@ def _arguments(fn: Any) -> Iterator[Tensor]:
             yield from _arguments(value)
 
 
-def _describe(log: _SiteLog) -> str | None:
+def _describe(log: _SiteCollector) -> str | None:
     for name, param in log.params.items():
         if not all_finite([param.detach().clone()]):
             return f"the parameter {name!r} is not finite"
     for site in log.sites:
-        name, value = site["name"], site["value"]
+        name, value = str(site["name"]), site["value"]
         if value is None:
             is_at_fault = not all(tensor.isfinite().all() for tensor in _arguments(site["fn"]))
             return (
@@ -77,7 +80,10 @@ def _describe(log: _SiteLog) -> str | None:
 
 
 def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) -> str | None:
-    """Run `evaluate` again on the draws it had from `torch_state`, changing nothing."""
+    """Describe the first parameter or site that is not finite, if there is one.
+
+    It runs `evaluate` again on the draws that it had from `torch_state`, and changes nothing.
+    """
     with (
         Sandbox(),
         as_on_the_cpu(),
@@ -85,7 +91,7 @@ def first_fault(evaluate: Callable[[], object], torch_state: dict[str, Tensor]) 
         warnings.catch_warnings(action="ignore"),
     ):
         random_state.set_torch_state(torch_state)
-        log = _SiteLog()
+        log = _SiteCollector()
         try:
             try:
                 with log:

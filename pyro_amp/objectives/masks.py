@@ -11,6 +11,7 @@ from pyro.distributions.util import scale_and_mask
 from pyro.ops import packed
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from torch import Tensor
 from torch.distributions import Independent, transform_to
 
@@ -37,7 +38,7 @@ def _harmless_value(fn: Any, value: Tensor) -> Tensor:
 
 
 def _rescore(site: Any) -> None:
-    """Score it again, with harmless values where they are masked, if it needs that."""
+    """Score a site again with harmless values under its masks, if it has bad ones."""
     value, fn = site["value"], site["fn"]
     if not (isinstance(value, Tensor) and value.is_floating_point() and (masks := _masks(site))):
         return
@@ -62,13 +63,14 @@ def _rescore(site: Any) -> None:
 
 
 def drop_masked_values(trace: Trace) -> None:
+    """Keep the masked values of a trace's observed sites out of the gradient."""
     for name in trace.observation_nodes:
         _rescore(trace.nodes[name])
 
 
 class MaskedValues(Messenger):
-    """The same, around a function that makes its own traces. They keep the scores they find."""
+    """Does `drop_masked_values` for the traces that a function makes inside it."""
 
-    def _pyro_post_sample(self, msg: Any) -> None:
+    def _pyro_post_sample(self, msg: Message) -> None:
         if msg["is_observed"]:
             _rescore(msg)

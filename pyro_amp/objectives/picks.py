@@ -45,13 +45,15 @@ class _Recipe(NamedTuple):
 
 
 class Gradient(NamedTuple):
+    """A parameter's gradient, for all of it or for some rows."""
+
     leaf: Tensor
     values: Tensor
     rows: Rows | None = None  # Where the values belong, unless they are for the whole.
 
 
-def _coupled_dims(constraint: Any) -> int:
-    """How many last dimensions it ties together, or treats unequally."""
+def _coupled_dims(constraint: constraints.Constraint) -> int:
+    """How many last dimensions a constraint ties together, or treats unequally."""
     if isinstance(constraint, constraints.cat | constraints.stack):
         return 64
     parts = vars(constraint).values()
@@ -60,7 +62,7 @@ def _coupled_dims(constraint: Any) -> int:
     return max([constraint.event_dim, *bounds, *inner])
 
 
-def draw_rows(size: int, count: int, device: Any) -> Tensor:
+def draw_rows(size: int, count: int, device: torch.device | str | None) -> Tensor:
     """One row from each of `count` equal stretches of a circle that starts anywhere."""
     start = torch.randint(size, (), device=device)
     within = torch.randint(size // count, (count,), device=device)
@@ -72,7 +74,7 @@ class RowPicks(Messenger):
     """Inside, picking rows of a parameter sends their gradient here, and not to its `.grad`."""
 
     def __init__(self) -> None:
-        self._mode = _Picking()
+        self._mode = _RowPickMode()
 
     def __enter__(self) -> Self:
         self._mode.__enter__()
@@ -102,7 +104,7 @@ class RowPicks(Messenger):
             self._mode.follow(value, _Recipe(leaf, min(dims), (transform,)))
 
     def gather(self, found: Iterable[tuple[Tensor, Tensor]]) -> list[Gradient]:
-        """From leaves and their gradients, with the picks of each parameter joined."""
+        """One gradient for each parameter, given leaves and their gradients, picks included."""
         picked, gradients = self._mode.picked, []
         by_source: dict[Tensor, list[tuple[Rows, Tensor]]] = defaultdict(list)
         for leaf, grad in found:
@@ -131,7 +133,9 @@ class RowPicks(Messenger):
             accumulate(leaf, values if rows is None else rows.sparse(values, leaf.shape))
 
 
-class _Picking(TorchFunctionMode):
+class _RowPickMode(TorchFunctionMode):
+    """Follows parameters through element-wise functions, and intercepts indexing of their rows."""
+
     def __init__(self) -> None:
         super().__init__()
         self._recipes: dict[int, tuple[weakref.ref, _Recipe]] = {}
@@ -141,7 +145,9 @@ class _Picking(TorchFunctionMode):
     def follow(self, tensor: Tensor, recipe: _Recipe) -> None:
         self._recipes[id(tensor)] = weakref.ref(tensor), recipe
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if func is torch.autograd.grad:
             self._refuse_sources(args[1])
@@ -165,8 +171,8 @@ class _Picking(TorchFunctionMode):
             self._expect_write(func, source, recipe)
         return result
 
-    def _expect_write(self, func: Any, source: Any, recipe: _Recipe) -> None:
-        """Pick from no tensor that its recipe might no longer give."""
+    def _expect_write(self, func: Callable, source: Any, recipe: _Recipe) -> None:
+        """Stop picking from tensors whose recipes `func` may make wrong, by a write."""
         if recipe.steps:
             self.follow(source, recipe._replace(dims=0))
         elif func in _UNTRACKED or not torch.is_grad_enabled():  # Only so can a leaf be written.
@@ -182,7 +188,7 @@ class _Picking(TorchFunctionMode):
             )
         self._hooked.add(leaf)
 
-    def _take(self, recipe: _Recipe, dim: int, index: Any) -> Tensor | None:
+    def _take(self, recipe: _Recipe, dim: int, index: Tensor) -> Tensor | None:
         leaf = recipe.leaf
         if not (isinstance(index, Tensor) and index.dtype in _INDEX_TYPES and index.numel()):
             return None
@@ -210,7 +216,7 @@ class _Picking(TorchFunctionMode):
             )
 
 
-def _index_select(take: Callable, x: Tensor, dim: Any, index: Tensor) -> Tensor | None:
+def _index_select(take: Callable, x: Tensor, dim: int, index: Tensor) -> Tensor | None:
     is_plain = isinstance(dim, int) and index.dim() == 1
     return take(dim + x.dim() * (dim < 0), index) if is_plain else None
 
@@ -237,7 +243,7 @@ def _getitem(take: Callable, x: Tensor, key: Any) -> Tensor | None:
     return rows[tuple(items)]
 
 
-def _embedding(take: Callable, index: Tensor, x: Tensor, **options: Any) -> Tensor | None:
+def _embedding(take: Callable, index: Tensor, x: Tensor, **options: float | None) -> Tensor | None:
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         return None
     if (rows := take(0, index)) is None:

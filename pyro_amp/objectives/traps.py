@@ -1,12 +1,14 @@
 """Two ways in which Pyro itself trains something other than what a program says."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 from weakref import WeakSet
 
 import torch
+from pyro.infer import ELBO
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
+from torch import Tensor
 
 from pyro_amp._internal._upstream import particle_traces
 from pyro_amp._internal.modules import find_modules
@@ -15,15 +17,17 @@ from pyro_amp._internal.warnings import some_of, warn
 _watched: WeakSet = WeakSet()
 
 
-def watched_traces(elbo: Any, model: Callable, guide: Callable, *arguments: Any) -> Iterable:
-    """The ELBO's traces. Only its first run is watched, so later steps pay nothing."""
+def watched_traces(
+    elbo: ELBO, model: Callable, guide: Callable, args: tuple, kwargs: dict
+) -> Iterable:
+    """The ELBO's traces, with a warning of either trap. Only its first run pays for that."""
     if elbo in _watched:
-        return particle_traces(elbo, model, guide, *arguments)
+        return particle_traces(elbo, model, guide, args, kwargs)
     _watched.add(elbo)
-    return _watch(elbo, model, guide, *arguments)
+    return _watch(elbo, model, guide, args, kwargs)
 
 
-def _watch(elbo: Any, model: Callable, guide: Callable, *arguments: Any) -> Iterator:
+def _watch(elbo: ELBO, model: Callable, guide: Callable, args: tuple, kwargs: dict) -> Iterator:
     # A handler would miss the thaw: an autoguide first runs the model with all handlers blocked.
     frozen = {
         f"{path}.{name}": param
@@ -32,7 +36,7 @@ def _watch(elbo: Any, model: Callable, guide: Callable, *arguments: Any) -> Iter
         if not param.requires_grad
     }
     subsamples = _Subsamples()
-    yield from particle_traces(elbo, subsamples(model), guide, *arguments)
+    yield from particle_traces(elbo, subsamples(model), guide, args, kwargs)
     if thawed := [name for name, param in frozen.items() if param.requires_grad]:
         warn(
             f"Pyro will train the frozen {some_of(thawed)}: a PyroModule thaws its weights on "
@@ -48,18 +52,21 @@ def _watch(elbo: Any, model: Callable, guide: Callable, *arguments: Any) -> Iter
 
 
 class _Subsamples(Messenger):
-    """Goes right around a model, where a plate's message still holds the rows that it was given."""
+    """Notes the plates whose `subsample=` the guide overrides.
+
+    It goes right around the model, where a plate's message still holds the rows that it was given.
+    """
 
     def __init__(self) -> None:
         self.overridden: set[str] = set()
-        self._given: Any = None
+        self._given: Tensor | None = None
 
-    def _process_message(self, msg: Any) -> None:
+    def _process_message(self, msg: Message) -> None:
         self._given = msg["value"]
 
-    def _postprocess_message(self, msg: Any) -> None:
+    def _postprocess_message(self, msg: Message) -> None:
         given, used = self._given, msg["value"]
         if site_is_subsample(msg) and given is not None and given is not used:
             used = torch.as_tensor(used)
             if not used.equal(torch.as_tensor(given).to(used)):
-                self.overridden.add(msg["name"])
+                self.overridden.add(str(msg["name"]))

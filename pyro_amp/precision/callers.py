@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from torch.distributions import Distribution, Transform
 
@@ -25,7 +24,7 @@ class _Recompute:
     function: Callable
     make_policy: PolicyMaker
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         with self.make_policy():
             return self.function(*args, **kwargs)
 

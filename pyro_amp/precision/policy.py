@@ -7,7 +7,7 @@ catch the layer's product. So weights may be sampled or computed, and other code
 import threading
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +20,13 @@ from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.callers import ask_callers
 from pyro_amp.precision.devices import LOW_DTYPES, fast_dtype, float16_is_possible
 from pyro_amp.precision.keep import is_kept, regions
-from pyro_amp.precision.products import ALL_OPERATIONS, LAYER_OPERATIONS, Lowering, cast_and_call
+from pyro_amp.precision.products import (
+    ALL_OPERATIONS,
+    LAYER_OPERATIONS,
+    LowPrecisionRule,
+    Outputs,
+    cast_and_call,
+)
 from pyro_amp.precision.recurrent import RECURRENT, has_hidden_dropout, run_recurrent
 
 LAYERS = (nn.Linear, upstream.ConvBase, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
@@ -52,7 +58,9 @@ def half_parameter_error(name: str, dtype: torch.dtype) -> TypeError:
 
 
 @dataclass
-class _Call:
+class _ModuleCall:
+    """A module whose `forward` is running."""
+
     module: nn.Module
     kept: bool
     stays_low: bool = False
@@ -81,8 +89,8 @@ class Policy:
 
     def __enter__(self) -> Self:
         self._thread = threading.get_ident()
-        self._calls: list[_Call] = []
-        self._mode = _Products(self)
+        self._calls: list[_ModuleCall] = []
+        self._mode = _ProductMode(self)
         self._mode_depth = 0
         self._spare_bytes = _SPARE_BYTES
         self._handles = (
@@ -113,7 +121,7 @@ class Policy:
         if not self._is_ours():
             return
         parent = self._calls[-1] if self._calls else None
-        call = _Call(module, is_kept(module) or (parent is not None and parent.kept))
+        call = _ModuleCall(module, is_kept(module) or (parent is not None and parent.kept))
         self._calls.append(call)
         self.modules.append(module)
         if parent is not None:
@@ -127,7 +135,7 @@ class Policy:
             call.has_mode = True
             self._switch_on()
 
-    def _after(self, module: nn.Module, args: tuple, output: Any) -> None:
+    def _after(self, module: nn.Module, args: tuple, output: object) -> None:
         if not self._is_ours() or not self._calls or self._calls[-1].module is not module:
             return
         if self._calls.pop().has_mode:
@@ -152,7 +160,7 @@ class Policy:
     def _may_lower(self, module: nn.Module | None) -> bool:
         return self.only is None or module in self.only
 
-    def run(self, rule: Lowering, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def run(self, rule: LowPrecisionRule, func: Callable, args: tuple, kwargs: dict) -> Outputs:
         """Run one product, in low precision if it qualifies."""
         call = self._calls[-1] if self._calls else None
         layer = call.module if call is not None and call.has_mode else None
@@ -194,6 +202,7 @@ class Policy:
     def _choose(
         self, is_big: Callable[[tuple], bool], args: tuple, kwargs: dict, handed_low: bool
     ) -> torch.dtype | None:
+        """The low type in which to run this call, or None to leave it as it is."""
         if len(args) < 2 or "out" in kwargs or not is_big(args):
             return None
         floats = [t for t in find(Tensor, args)[handed_low:] if t.is_floating_point()]
@@ -216,18 +225,23 @@ class Policy:
         return Policy(self.dtype, self.everything, False, self.only, self.may_pick_float16)
 
 
-def _is_plain(module: nn.Module, forwards: set) -> bool:
+def _is_plain(module: nn.Module, forwards: set[Callable]) -> bool:
+    """Whether calling `module` runs one of torch's `forwards` and nothing of the user's."""
     unchanged = type(module).forward in forwards and "forward" not in vars(module)
     return unchanged and not upstream.has_forward_hooks(module)
 
 
-class _Products(TorchFunctionMode):
+class _ProductMode(TorchFunctionMode):
+    """Hands each product to the policy, and lets all else pass."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self._policy = policy
         self._operations = ALL_OPERATIONS if policy.everything else LAYER_OPERATIONS
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if func in self._operations and not torch.compiler.is_compiling():
             return self._policy.run(self._operations[func], func, args, kwargs or {})
         return func(*args, **(kwargs or {}))

@@ -1,10 +1,10 @@
-"""The operations that can run low, and how.
+"""The operations that can run in low precision, and how.
 
 Each takes float32, computes in the low type, and leaves the cast back up to its caller. Nothing
 here uses `torch.autocast`, whose lists of operations differ between devices.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from pyro_amp._internal.nested import find, map_tensors
 from pyro_amp.precision.recurrent import RECURRENT, has_hidden_dropout, run_recurrent, suits_cudnn
 
+Outputs = Tensor | tuple[Tensor | None, ...]
 # Narrower layers gain nothing, and are where regressions and output heads live.
 MIN_WIDTH = 32
 MIN_CHANNELS = 8
@@ -30,7 +31,9 @@ class _Product(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: Any, conv: Any) -> Tensor:
+    def forward(
+        x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, conv: tuple | None
+    ) -> Tensor:
         low = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         return F.linear(*low) if conv is None else torch.convolution(*low, *conv)
 
@@ -60,7 +63,9 @@ class _Product(torch.autograd.Function):
         return to_x, to_weight, to_bias, None, None
 
 
-def cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+def cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Outputs:
+    """Call `func` with its float32 tensors cast to `dtype`."""
+
     def lower(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.dtype is torch.float32 else tensor
 
@@ -68,7 +73,7 @@ def cast_and_call(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype)
     return func(*map_tensors(lower, args), **kwargs)
 
 
-def _linear(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+def _linear(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Outputs:
     x, weight = args[:2]
     bias = args[2] if len(args) > 2 else kwargs.get("bias")
     if weight.dim() != 2 or not x.numel() or (bias is not None and bias.dim() != 1):
@@ -80,7 +85,7 @@ def _linear(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> An
     return output.view(*x.shape[:-1], -1)
 
 
-def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Outputs:
     transposed = func in _TRANSPOSED
     as_a_layer_calls_it = not kwargs and len(args) == 7 + transposed
     if not as_a_layer_calls_it or args[0].dim() != args[1].dim():
@@ -102,11 +107,11 @@ def _convolution(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) 
     return _Product.apply(x, weight, bias, dtype, conv)
 
 
-def _per_axis(value: Any, x: Tensor) -> list[int]:
+def _per_axis(value: int | Sequence[int], x: Tensor) -> list[int]:
     return [value] * (x.dim() - 2) if isinstance(value, int) else list(value)
 
 
-def _attention(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+def _attention(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Outputs:
     kwargs = dict(kwargs)
     for key in ("attn_mask", "key_padding_mask"):
         mask = kwargs.get(key)
@@ -122,7 +127,7 @@ def _attention(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) ->
     return output, weights
 
 
-def _recurrent(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Any:
+def _recurrent(func: Callable, args: tuple, kwargs: dict, dtype: torch.dtype) -> Outputs:
     if suits_cudnn(args):
         return run_recurrent(func, args, dtype, by_layers=has_hidden_dropout(args))
     return cast_and_call(func, args, kwargs, dtype)
@@ -152,30 +157,36 @@ def _attention_is_big(args: tuple) -> bool:
     return width >= MIN_WIDTH and args[0].numel() * width >= MIN_WORK
 
 
-class Lowering(NamedTuple):
+class LowPrecisionRule(NamedTuple):
+    """Says whether a call is big enough to gain from low precision, and runs it so."""
+
     is_big: Callable[[tuple], bool]
-    run: Callable[[Callable, tuple, dict, torch.dtype], Any] = cast_and_call
+    run: Callable[[Callable, tuple, dict, torch.dtype], Outputs] = cast_and_call
 
 
 _TRANSPOSED = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _CELLS = (torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell)
 _BARE = ["matmul", "mm", "bmm", "addmm", "baddbmm"]
 
-LAYER_OPERATIONS: dict[Callable, Lowering] = {
-    F.linear: Lowering(_linear_is_big, _linear),
-    F.multi_head_attention_forward: Lowering(_attention_is_big, _attention),
+LAYER_OPERATIONS: dict[Callable, LowPrecisionRule] = {
+    F.linear: LowPrecisionRule(_linear_is_big, _linear),
+    F.multi_head_attention_forward: LowPrecisionRule(_attention_is_big, _attention),
     **dict.fromkeys(
-        (F.conv1d, F.conv2d, F.conv3d, *_TRANSPOSED), Lowering(_convolution_is_big, _convolution)
+        (F.conv1d, F.conv2d, F.conv3d, *_TRANSPOSED),
+        LowPrecisionRule(_convolution_is_big, _convolution),
     ),
-    **dict.fromkeys(RECURRENT, Lowering(_recurrent_is_big, _recurrent)),
-    **dict.fromkeys(_CELLS, Lowering(_recurrent_is_big)),
+    **dict.fromkeys(RECURRENT, LowPrecisionRule(_recurrent_is_big, _recurrent)),
+    **dict.fromkeys(_CELLS, LowPrecisionRule(_recurrent_is_big)),
 }
 # Those who ask for everything get it whatever the size.
-ALL_OPERATIONS: dict[Callable, Lowering] = {
-    **{func: Lowering(lambda args: True, rule.run) for func, rule in LAYER_OPERATIONS.items()},
+ALL_OPERATIONS: dict[Callable, LowPrecisionRule] = {
+    **{
+        func: LowPrecisionRule(lambda args: True, rule.run)
+        for func, rule in LAYER_OPERATIONS.items()
+    },
     **dict.fromkeys(
         [getattr(owner, name) for owner in (torch, Tensor) for name in _BARE]
         + [Tensor.__matmul__, torch.einsum, torch.tensordot, F.scaled_dot_product_attention],
-        Lowering(lambda args: True),
+        LowPrecisionRule(lambda args: True),
     ),
 }

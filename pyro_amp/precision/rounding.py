@@ -1,7 +1,5 @@
 """Noticing a low-precision output that is too coarse for the likelihood it feeds."""
 
-from typing import Any
-
 import torch
 from pyro.poutine import Trace
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 def coarse_site(model_trace: Trace, dtype: torch.dtype) -> str | None:
     """The first observed site whose location lies on a grid about as wide as its scale."""
     for name in model_trace.observation_nodes:
-        fn: Any = model_trace.nodes[name]["fn"]
+        fn = model_trace.nodes[name]["fn"]
         while isinstance(fn, torch.distributions.Independent):
             fn = fn.base_dist
         loc, scale = vars(fn).get("loc"), vars(fn).get("scale")

@@ -14,17 +14,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pyro_amp._internal.warnings import warn
-from pyro_amp.train.messages import Envelope, Message, Post
+from pyro_amp.train.messages import Bucket, BucketCache, Message
 
 Result = TypeVar("Result")
 # Up to so many bytes, sending everything to everyone in one round beats gloo's ring of many.
 _MOST_AT_ONCE = 2**19
-_POSTS: WeakKeyDictionary[Any, Post] = WeakKeyDictionary()  # For each process group.
+_BUCKETS: WeakKeyDictionary["dist.ProcessGroup | None", BucketCache] = WeakKeyDictionary()
 _SECONDS_AWAKE = 0.02
 
 
-def _await(work: Any) -> None:
-    """Poll at first: a core that has gone idle can take a millisecond or two to wake."""
+def _await(work: "dist.Work") -> None:
+    """Wait for a collective, polling at first: an idle core can take a millisecond to wake."""
     end = time.perf_counter() + _SECONDS_AWAKE
     while hasattr(os, "sched_yield") and not work.is_completed() and time.perf_counter() < end:
         os.sched_yield()
@@ -34,12 +34,14 @@ def _await(work: Any) -> None:
 class Group:
     """The ranks that train together. `Group()` is this process alone."""
 
-    def __init__(self, rank: int = 0, size: int = 1, process_group: Any = None) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, process_group: "dist.ProcessGroup | None" = None
+    ) -> None:
         self.rank, self.size, self._group = rank, size, process_group
         self.device = torch.device("cpu")
 
     @classmethod
-    def of(cls, process_group: Any = None) -> Self:
+    def of(cls, process_group: "dist.ProcessGroup | None" = None) -> Self:
         """The members of a process group, by default of the world if there is one."""
         if not (dist.is_available() and dist.is_initialized()):
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -55,7 +57,7 @@ class Group:
         backends = dict(p.split(":") for p in dist.get_backend_config(process_group).split(","))
         for kind, backend in backends.items():
             if backend != backends.get("cpu"):
-                # What `init_process_group(device_id=...)` was given, which it does not make current.
+                # `init_process_group(device_id=...)` binds a device, but does not make it current.
                 bound = getattr(process_group or dist.group.WORLD, "bound_device_id", None)
                 index = bound.index if bound else torch.get_device_module(kind).current_device()
                 group.device = torch.device(kind, index)
@@ -83,7 +85,7 @@ class Group:
             ) from error
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Overwrites `tensor`, if that is on the group's device."""
+        """The sum over ranks (all-reduce). It overwrites a `tensor` on the group's device."""
         if self.size == 1:
             return tensor
         staged = tensor.to(self.device)
@@ -98,22 +100,23 @@ class Group:
         return staged.to(tensor.device)
 
     def copy_from_first(self, tensor: Tensor) -> None:
+        """Overwrite `tensor` with the first rank's (broadcast)."""
         if self.size > 1:
             staged = tensor.detach().to(self.device).contiguous()
             with self._connected():
                 dist.broadcast(staged, group=self._group, group_src=0)
             tensor.data.copy_(staged)
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Everyone's value, for everyone."""
+    def exchange(self, value: Result) -> list[Result]:
+        """Every rank's value, on every rank (all-gather)."""
         values = [value] * self.size
         if self.size > 1:
             with self._connected():
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def collect(self, value: Any) -> list[Any] | None:
-        """Everyone's value, for the first rank."""
+    def collect(self, value: Result) -> list[Result] | None:
+        """Every rank's value on the first rank, and None on the others (gather)."""
         values = [value] * self.size if self.rank == 0 else None
         if self.size > 1:
             with self._connected():
@@ -121,7 +124,7 @@ class Group:
         return values
 
     def any(self, wish: bool) -> bool:
-        """Whether any rank wishes it."""
+        """Whether `wish` is true on any rank."""
         return wish if self.size == 1 else self.tally("fit", lambda: wish, lambda w: [w])[1][0] > 0
 
     def together(self, action: str, work: Callable[[], Any] = lambda: None) -> Any:
@@ -135,41 +138,47 @@ class Group:
     def tally(
         self, action: str, work: Callable[[], Result], numbers: Callable[[Result], Sequence[float]]
     ) -> tuple[Result, Sequence[float]]:
-        """`together`, which also sums a few numbers about the result."""
+        """Do `work` as `together` does, and sum a few numbers about its result over the ranks."""
         result, total = self.pool(action, work, lambda result: Message(numbers(result)))
         return result, total.numbers
 
     def pool(
         self, action: str, work: Callable[[], Result], write: Callable[[Result], Message]
     ) -> tuple[Result, Message]:
-        """`together`, which also sums a message about the result.
+        """Do `work` as `together` does, and sum a message about its result over the ranks.
 
         If messages of this shape recur, that takes one collective and one wait for the device.
         """
         if self.size == 1:
             return (result := work()), write(result)
-        if (post := _POSTS.get(key := self._group or dist.group.WORLD)) is None:
-            post = _POSTS[key] = Post(self.rank, self.size, self.device)
+        if (buckets := _BUCKETS.get(key := self._group or dist.group.WORLD)) is None:
+            buckets = _BUCKETS[key] = BucketCache(self.rank, self.size, self.device)
         try:
             own = write(result := work())
-            envelope = post.envelope_for(own)
-            envelope.fill(own)
+            bucket = buckets.bucket_for(own)
+            bucket.fill(own)
         except BaseException as error:
-            self._send(post.expected, action, 0, Message(), error)
+            self._send(buckets.expected, action, 0, Message(), error)
             raise
-        if envelope is not post.expected:  # The header goes ahead, to agree on the rest.
-            total = self._send(post.expected, action, envelope.code, Message(own.numbers))
-        if envelope is post.expected or envelope is not post.bare:
-            total = self._send(envelope, action, envelope.code, own)
-        post.note(envelope)
+        if bucket is not buckets.expected:  # The header goes ahead, to agree on the rest.
+            total = self._send(buckets.expected, action, bucket.code, Message(own.numbers))
+        if bucket is buckets.expected or bucket is not buckets.header_only:
+            total = self._send(bucket, action, bucket.code, own)
+        buckets.note_sent(bucket)
         return result, total
 
     def _send(
-        self, envelope: Envelope, action: str, code: int, own: Message, failure: Any = None
+        self,
+        bucket: Bucket,
+        action: str,
+        code: int,
+        own: Message,
+        failure: BaseException | None = None,
     ) -> Message:
-        envelope.address(failure is not None, zlib.crc32(action.encode(), code), own)
-        self.sum(envelope.flat)
-        failures, codes, total = envelope.read(own)
+        """Sum `bucket` over the ranks, and raise if another has failed or is out of step."""
+        bucket.write_header(failure is not None, zlib.crc32(action.encode(), code), own)
+        self.sum(bucket.flat)
+        failures, codes, total = bucket.read(own)
         if any(failures):
             reports = self.exchange(failure and f"{type(failure).__name__}: {failure}")
             if failure is None:

@@ -29,7 +29,7 @@ class Message(NamedTuple):
     is_finite: bool = False  # Set in a sum, if its tensors surely are.
 
 
-class Envelope:
+class Bucket:
     """The buffer for messages of one shape: a header for each rank, the counts, the tensors."""
 
     def __init__(self, rank: int, size: int, device: torch.device, shape: tuple = (0, [])) -> None:
@@ -45,16 +45,20 @@ class Envelope:
             self._parts = [part.view(dims) for part, (dims, _) in zip(parts, kinds)]
             reals = self.flat.view(dtype.to_real())
             self._front, self._body = reals[: sizes[0]], reals[sizes[0] * (1 + dtype.is_complex) :]
-            self._witness, self._host = self._front[-1], self._front.cpu()
+            self._total, self._host = self._front[-1], self._front.cpu()
         self._array = self._host.numpy()
 
     def fill(self, own: Message) -> None:
+        """Copy the message's tensors in."""
         if own.tensors:
             with torch.no_grad():
                 foreach_copy(self._parts, list(own.tensors))
 
-    def address(self, has_failed: bool, code: int, own: Message) -> None:
-        """A rank fills only its own header, in pieces of 16 bits, so the sum loses nothing."""
+    def write_header(self, has_failed: bool, code: int, own: Message) -> None:
+        """Write this rank's header and counts.
+
+        Each rank has a place of its own, and writes pieces of 16 bits, so the sum loses nothing.
+        """
         header = _HEADER.pack(has_failed, code, *own.numbers, *[0] * (4 - len(own.numbers)))
         self._array.fill(0)
         self._array[self._own] = _PIECES.unpack(header)
@@ -64,36 +68,40 @@ class Envelope:
 
     def read(self, own: Message) -> tuple[tuple, tuple, Message]:
         """Whether each rank has failed, its code, and the sum. Waits for the device once."""
-        torch.sum(self._body, 0, out=self._witness)  # Finite only if each term is.
+        torch.sum(self._body, 0, out=self._total)  # Finite only if each term is.
         if self._host is not self._front:
             self._host.copy_(self._front)
         headers = self._array[: self._counts].astype(np.dtype("<u2"))
         failures, codes, *columns = zip(*_HEADER.iter_unpack(headers.data))
-        *counts, witness = self._array[self._counts :].tolist()
+        *counts, total = self._array[self._counts :].tolist()
         numbers = list(map(sum, columns[: len(own.numbers)]))
-        return failures, codes, Message(numbers, counts, self._parts, math.isfinite(witness))
+        return failures, codes, Message(numbers, counts, self._parts, math.isfinite(total))
 
 
-class Post:
-    """Knows which envelope all ranks send next, even one that has failed or is out of step."""
+class BucketCache:
+    """Keeps a group's buckets, and which of them is `expected`.
+
+    Every rank sends that one next, even a rank that has failed or is out of step, so the sizes in a
+    collective always agree.
+    """
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self._place = rank, size, device
-        self.bare = self.expected = self._spare = Envelope(*self._place)
-        self._last_code = self.bare.code
+        self.header_only = self.expected = self._spare = Bucket(*self._place)
+        self._last_code = self.header_only.code
 
-    def envelope_for(self, own: Message) -> Envelope:
+    def bucket_for(self, own: Message) -> Bucket:
         shape = len(own.counts), list(map(_kind, own.tensors))
-        for envelope in (self.expected, self.bare, self._spare):
-            if envelope.shape == shape:
-                return envelope
-        self._spare = Envelope(*self._place, shape)
+        for bucket in (self.expected, self.header_only, self._spare):
+            if bucket.shape == shape:
+                return bucket
+        self._spare = Bucket(*self._place, shape)
         return self._spare
 
-    def note(self, sent: Envelope) -> None:
-        """Expect a message to recur, but do not pad many short ones to a great length."""
+    def note_sent(self, sent: Bucket) -> None:
+        """Choose the bucket to expect next: the same, unless short messages would pay for it."""
         is_again, self._last_code = sent.code == self._last_code, sent.code
-        if sent is not self.bare and (is_again or sent.flat.nbytes <= _CHEAP_PADDING):
+        if sent is not self.header_only and (is_again or sent.flat.nbytes <= _CHEAP_PADDING):
             self.expected = sent
         elif self.expected.flat.nbytes > _CHEAP_PADDING:
-            self.expected = self.bare
+            self.expected = self.header_only

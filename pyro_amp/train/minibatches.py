@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,14 @@ from pyro_amp.train.group import Group
 
 ROWS_AT_ONCE = 2**14  # So much of an epoch's order is worked out ahead.
 _ROUNDS = 6
+
+
+class _ScipySparse(Protocol):
+    """What is used of SciPy's sparse matrices, which need not be installed."""
+
+    def tocsr(self) -> Self: ...
+    def toarray(self) -> np.ndarray: ...
+    def __getitem__(self, rows: np.ndarray) -> Self: ...
 
 
 class Minibatches:
@@ -29,7 +37,9 @@ class Minibatches:
         shuffle: Whether each epoch has a new order, which torch's seed governs.
     """
 
-    def __init__(self, *tensors: Any, batch_size: int, shuffle: bool = True) -> None:
+    def __init__(
+        self, *tensors: "Tensor | np.ndarray | _ScipySparse", batch_size: int, shuffle: bool = True
+    ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number, 1 or more; got {batch_size!r}.")
         self.tensors = tuple(map(_checked, tensors))
@@ -86,7 +96,7 @@ def _shuffled(size: int, seed: int) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def _feistel(shifts: np.ndarray, size: int, places: np.ndarray) -> np.ndarray:
-    """Lays the places out in a square, and rotates each row, then each column, and so on."""
+    """Permute `places` without a table: lay them in a square, and rotate its lines in turn."""
     side = shifts.shape[1]
     line, offset = np.divmod(places, side)
     for shift in shifts:
@@ -98,7 +108,7 @@ def _feistel(shifts: np.ndarray, size: int, places: np.ndarray) -> np.ndarray:
 
 
 def _checked(data: Any) -> Any:
-    """As a dense tensor, a plain array, or a CSR matrix."""
+    """`data` as a dense tensor, a plain array or a CSR matrix. Raises for anything else."""
     is_sparse = data.layout != torch.strided if isinstance(data, Tensor) else hasattr(data, "tocsr")
     if not (is_sparse or isinstance(data, Tensor | np.ndarray)) or np.ma.isMaskedArray(data):
         raise TypeError(
@@ -122,7 +132,7 @@ def _checked(data: Any) -> Any:
     return data.tocsr() if is_sparse else np.asarray(data)
 
 
-def _gather(data: Any, rows: Tensor) -> Tensor:
+def _gather(data: "Tensor | np.ndarray | _ScipySparse", rows: Tensor) -> Tensor:
     if isinstance(data, Tensor):
         return data.index_select(0, rows) if data.layout is torch.strided else _densify(data, rows)
     part = data[rows.numpy()]
@@ -131,7 +141,7 @@ def _gather(data: Any, rows: Tensor) -> Tensor:
 
 
 def _densify(matrix: Tensor, rows: Tensor) -> Tensor:
-    """torch cannot pick rows of a CSR matrix."""
+    """These rows of a CSR matrix as a dense tensor, for which torch has no operator."""
     bounds, values = matrix.crow_indices(), matrix.values()
     ends = bounds[1:].index_select(0, rows)
     lengths = (ends - bounds.index_select(0, rows)).long()

@@ -2,11 +2,11 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from pyro_amp._internal._upstream import INDEXING_BY_LIST
 from pyro_amp._internal.nested import map_leaves
@@ -36,8 +36,11 @@ def _mask_filled_from_the_device(op: Operation) -> tuple[Value, int] | None:
     return mask, len(x.shape) - len(skipped) - len(mask.shape)
 
 
-class Builder:
-    """The result takes the flags so far and `inputs`, and gives the flags and its outputs."""
+class FxBuilder:
+    """Builds an fx graph from operations.
+
+    The graph takes the flags so far and `inputs`, and gives the flags and its outputs.
+    """
 
     allows_non_blocking = True
 
@@ -51,11 +54,12 @@ class Builder:
         self._sanitize = ArgumentSanitizer(self.proxy)
         self._is_on_host: list[bool] = []  # For each of its conditions, whether it may be.
 
-    def proxy(self, item: Any) -> Any:
+    def proxy(self, item: object) -> Any:
+        """The proxy for a `Value`, which is used like a tensor; anything else as it is."""
         return fx.Proxy(self.nodes[item], self._tracer) if isinstance(item, Value) else item
 
     def prepared(self, op: Operation) -> Operation:
-        """With harmless arguments, and no wait for what it takes from the host."""
+        """`op` with harmless arguments, and with no wait for what it takes from the host."""
         args, kwargs = list(self._sanitize(op.func, op.args)), op.kwargs
         self._sanitize.forget(op.writes)
         is_mixed = any(value.device != self.device for value in op.operands)
@@ -73,7 +77,7 @@ class Builder:
                 args[1] = [None if i is None else self._sent(self.proxy(i)) for i in args[1]]
         return op._replace(args=tuple(args), kwargs=kwargs)
 
-    def _sent(self, proxy: Any) -> Any:
+    def _sent(self, proxy: Tensor) -> Tensor:
         return proxy.to(self.device, non_blocking=self._non_blocking)
 
     def add(self, op: Operation) -> None:
@@ -93,6 +97,7 @@ class Builder:
         self.nodes[op.result] = target.copy_(filled).node
 
     def write(self, op: Operation) -> None:
+        """Append an operation just as it is."""
         args, kwargs = self._as_nodes(op.args), {k: self._as_nodes(v) for k, v in op.kwargs.items()}
         node = self.call(op, args, kwargs)
         if isinstance(op.result, Value):
@@ -102,10 +107,10 @@ class Builder:
             if isinstance(value, Value):
                 self.nodes[value] = self.graph.call_function(operator.getitem, (node, index))
 
-    def call(self, op: Operation, args: tuple, kwargs: dict[str, Any]) -> fx.Node:
+    def call(self, op: Operation, args: tuple, kwargs: dict) -> fx.Node:
         return self.graph.call_function(op.func, args, kwargs)
 
-    def _as_nodes(self, item: Any) -> Any:
+    def _as_nodes(self, item: object) -> Any:
         return map_leaves(fx.Proxy, lambda proxy: proxy.node, map_leaves(Value, self.proxy, item))
 
     def check(self, checks: Iterable[Check] = ()) -> None:
@@ -123,10 +128,14 @@ class Builder:
                 x = x.all() if check.value.shape else x
             found[check.flag].append(x if is_here else self._sent(x))
         for flag, parts in found.items():
-            joined: Any = torch.stack(parts)
+            joined = torch.stack(parts)
             holds = (joined.isfinite() if flag is Flags.NOT_FINITE else joined).all()
             self.flags = self.flags.where(holds, self.flags | int(flag))
 
-    def finish(self, outputs: list[Value]) -> Any:
+    def finish(self, outputs: list[Value]) -> Callable:
+        """The finished graph, ready to call."""
+        return self._module(outputs).forward  # Calling the module would run global hooks.
+
+    def _module(self, outputs: list[Value]) -> fx.GraphModule:
         self.graph.output([self.flags.node, *map(self.nodes.get, outputs)])
         return fx.GraphModule(torch.nn.Module(), self.graph)

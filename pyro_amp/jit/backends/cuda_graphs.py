@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,10 @@ _RUNS_TO_CAPTURE = 20  # A guess.
 _side_stream = cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each.
 
 
-def _capture_on_cuda(function: Callable, device: torch.device) -> tuple[Callable, Any]:
+def _capture_on_cuda(
+    function: Callable[[], list[Tensor]], device: torch.device
+) -> tuple[Callable, list[Tensor]]:
+    """Capture `function` as a CUDA graph. Gives its `replay`, and the tensors that that fills."""
     with torch.cuda.device(device), warnings.catch_warnings(action="ignore"):
         side, mode = _side_stream(device), torch.cuda.get_sync_debug_mode()
         side.wait_stream(torch.cuda.current_stream())
@@ -49,7 +51,10 @@ CAPTURERS = {"cuda": _capture_on_cuda}
 
 
 class _Captured:
-    """Kernels keep their addresses, so a tensor that has moved twice is copied to a fixed one."""
+    """Launches a run as a CUDA graph, which it captures at the first call.
+
+    Kernels keep their addresses, so an input that has moved twice is copied to a fixed buffer.
+    """
 
     def __init__(self, inner: Queued) -> None:
         self._inner, graph = inner, inner.graph
@@ -113,6 +118,8 @@ def _copy(source: Tensor, target: Tensor) -> None:
 
 
 def with_cuda_graphs(backend: Backend) -> Backend:
+    """A back end that launches what `backend` compiles as one CUDA graph."""
+
     def compile(graph: Graph) -> Executable:
         inner = backend.compile(graph)
         assert isinstance(inner, Queued)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import torch
 
@@ -32,21 +31,22 @@ def can_update_on_device(graph: Graph) -> bool:
 
 
 def placed(graph: Graph) -> Graph:
-    """All on its device if that can be, and otherwise at least its effects."""
+    """The graph with all of it on its device if that can be, and otherwise at least its effects."""
     device = graph.device
     if device.type == "cpu":
         return graph
     staying = [] if can_leave_the_host(graph) else graph.operations
     fixed = {value.memory for op in staying for value in (*op.operands, *op.results)}
 
-    def move(item: Any) -> Any:
-        if isinstance(item, torch.device):
-            return device
-        return item if item.memory in fixed else replace(item, device=device)
+    def move(value: Value) -> Value:
+        return value if value.memory in fixed else replace(value, device=device)
 
     def moved(op: Operation) -> Operation:
         args, result = map_leaves(Value, move, (op.args, op.result))
-        kwargs = {k: map_leaves(Value | torch.device, move, v) for k, v in op.kwargs.items()}  # type: ignore[arg-type]
+        kwargs = {
+            key: device if isinstance(item, torch.device) else map_leaves(Value, move, item)
+            for key, item in op.kwargs.items()
+        }
         return op._replace(args=args, kwargs=kwargs, result=result)
 
     return Graph(

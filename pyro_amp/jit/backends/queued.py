@@ -5,33 +5,35 @@ host can queue a block of runs, and learn afterwards how many stood.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_amp._internal import random_state
 from pyro_amp.jit.backends.base import Executable, needed_by_effects
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.graph import Flags, Graph, Value
 
 aten = torch.ops.aten
-Launch = Callable[..., list[Tensor]]  # From flags and inputs to flags and outputs, without a wait.
+AsyncRun = Callable[..., list[Tensor]]  # From flags and inputs to flags and outputs; no wait.
 
 
 class _NotLaunched(Exception):
     """An operator raised on the host, before any effect."""
 
 
-def _gated_effects(graph: Graph, builder: Builder) -> Callable:
-    """Under flags, each write puts back what was there. A write of rows reads only those."""
+def _gated_effects(graph: Graph, builder: FxBuilder) -> Callable:
+    """Build the effects so that they change nothing once a flag is set.
+
+    Each write then puts back what was there. A write of rows reads only those rows.
+    """
     stands = builder.flags == 0
-    originals: dict[int, Any] = {}
+    originals: dict[int, Tensor] = {}
     inputs = {
         value.memory: builder.proxy(value) for value in graph.inputs if value in builder.nodes
     }
     for op in map(builder.prepared, graph.effects):
-        args: Any = list(map(builder.proxy, op.args))
+        args = list(map(builder.proxy, op.args))
         if op.func is aten.index_put_.default and not any(args[3:]):
             rows = aten.index.Tensor(args[0], list(map(builder.proxy, args[1])))
             args[2] = args[2].where(stands, rows)
@@ -46,10 +48,13 @@ def _gated_effects(graph: Graph, builder: Builder) -> Callable:
 
 def launcher(
     graph: Graph,
-    operations: Callable[[list[Value]], Launch],
-    new_builder: Callable[[list[Value], torch.device], Builder],
-) -> Launch:
-    """`operations` makes what computes and checks these values. The effects follow apart."""
+    operations: Callable[[list[Value]], AsyncRun],
+    new_builder: Callable[[list[Value], torch.device], FxBuilder],
+) -> AsyncRun:
+    """A function that queues a run of `graph`: its operations and checks, and then its effects.
+
+    `operations` builds the first part, given the values that are wanted of it.
+    """
     needs, count = needed_by_effects(graph), len(graph.outputs)
     wanted = list(dict.fromkeys([*graph.outputs, *needs]))
     compute, used = operations(wanted), {value for op in graph.effects for value in op.operands}
@@ -71,9 +76,12 @@ def launcher(
 
 
 class Queued(Executable):
-    """`graph` has been `placed`; inputs may still come from the host."""
+    """Runs a graph by queueing work on its device, and waits once for a run or a block.
 
-    def __init__(self, graph: Graph, launch: Launch, release: Callable = lambda: None) -> None:
+    `graph` has been `placed`; inputs may still come from the host.
+    """
+
+    def __init__(self, graph: Graph, launch: AsyncRun, release: Callable = lambda: None) -> None:
         self.graph, self.launch, self._release = graph, launch, release
         self._no_flags = torch.zeros((), dtype=torch.int32, device=graph.device)
         self._stopped_short = False

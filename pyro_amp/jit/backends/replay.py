@@ -13,10 +13,10 @@ from pyro_amp._internal._upstream import operator_kernel, without_autograd
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.nested import map_leaves, map_tensors
 from pyro_amp.jit.backends.base import Backend, Executable, needed_by_effects
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.costs import LARGE
 from pyro_amp.jit.backends.placement import can_update_on_device, placed
-from pyro_amp.jit.backends.queued import Launch, Queued, launcher
+from pyro_amp.jit.backends.queued import AsyncRun, Queued, launcher
 from pyro_amp.jit.graph import Flags, Graph, Operation, Value
 
 LSTM = torch.ops.aten.mkldnn_rnn_layer.default
@@ -27,19 +27,19 @@ _METHODS |= dict.fromkeys(["neg", "exp", "log", "log1p", "sqrt", "abs", "sigmoid
 _METHODS |= dict.fromkeys(["reciprocal", "isnan", "lgamma", "digamma", "clone", "t", "normal"], 1)
 _METHODS |= dict.fromkeys(["sum", "lerp", "addcmul", "addcdiv", "clamp", "select", "transpose"], 3)
 _METHODS |= dict.fromkeys(["expand", "view", "unsqueeze", "squeeze", "permute"], 2)
-_JOINS: dict[Any, Callable] = {0: torch.stack, 1: torch.cat}
+_JOINS: dict[int | Value, Callable] = {0: torch.stack, 1: torch.cat}
 _KEYWORDS = {"alpha", "value"}
 _NEED_ONLY_A_LAYOUT = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 
 
-def lstm_for_backward(*args: Any) -> Any:
-    """The CPU's LSTM keeps what its backward needs only in grad mode."""
+def lstm_for_backward(*args: object) -> tuple[Tensor, ...]:
+    """Run the CPU's LSTM in grad mode, since only then it keeps what its backward needs."""
     with torch.enable_grad():
         return LSTM(*map_tensors(Tensor.detach, args))
 
 
 def kernel_of(op: Operation) -> Callable:
-    """What to call with its arguments. A method of Tensor takes half the time of an operator."""
+    """The quickest function that does `op`. A method of Tensor takes half an operator's time."""
     if op.func is LSTM:
         return lstm_for_backward
     name = op.func.overloadpacket.__name__
@@ -50,7 +50,7 @@ def kernel_of(op: Operation) -> Callable:
 
 
 def _with_tensor_operand(op: Operation) -> Operation:
-    """torch would wrap a number in a float64 tensor, and cast that, in every call."""
+    """`op` with its number as a tensor, which torch would otherwise make in every call."""
     if (
         len(op.args) != 2
         or type(op.args[1]) not in (int, float)
@@ -101,7 +101,7 @@ def as_function(
     """
     constants: dict[str, Any] = {repr(value): tensor for value, tensor in (known or {}).items()}
 
-    def text(item: Any) -> str:
+    def text(item: object) -> str:
         if isinstance(item, Value):
             return repr(item)
         if isinstance(item, list | tuple) and any(isinstance(part, Value) for part in item):
@@ -128,6 +128,8 @@ def as_function(
 
 
 class _Replay(Executable):
+    """Replays a graph on the CPU, where a bad input raises and reading a check costs no wait."""
+
     def __init__(self, graph: Graph) -> None:
         needs = needed_by_effects(graph)
         self._effects = as_function([*needs, *graph.inputs], graph.effects, [])
@@ -169,23 +171,20 @@ class _Replay(Executable):
         return 0, outputs
 
 
-class PlainBuilder(Builder):
-    """For an fx graph that runs as it is."""
+class UncompiledBuilder(FxBuilder):
+    """Builds a graph that runs as Python, and so calls the quickest form of each operator."""
 
-    def call(self, op: Operation, args: tuple, kwargs: dict[str, Any]) -> fx.Node:
+    def call(self, op: Operation, args: tuple, kwargs: dict) -> fx.Node:
         name = op.func.overloadpacket.__name__
         if (kernel := kernel_of(op)) is getattr(Tensor, name, None):
             return self.graph.call_method(name, args, kwargs)
         return self.graph.call_function(kernel if op.func is LSTM else op.func, args, kwargs)
 
-    def finish(self, outputs: list[Value]) -> Any:
-        return super().finish(outputs).forward  # Calling the module would run global hooks.
-
 
 def _on_a_device(graph: Graph) -> Executable:
-    def operations(wanted: list[Value]) -> Launch:
+    def operations(wanted: list[Value]) -> AsyncRun:
         varying, known = _literal_part(graph)
-        builder = PlainBuilder([*graph.inputs, *known], graph.device)
+        builder = UncompiledBuilder([*graph.inputs, *known], graph.device)
         for op in varying:
             builder.add(op)
         builder.check(graph.checks)
@@ -198,7 +197,7 @@ def _on_a_device(graph: Graph) -> Executable:
         return compute
 
     with torch.inference_mode(False), torch.no_grad():
-        return Queued(graph, launcher(graph, operations, PlainBuilder))
+        return Queued(graph, launcher(graph, operations, UncompiledBuilder))
 
 
 def _compile(graph: Graph) -> Executable:

@@ -9,7 +9,6 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -17,11 +16,11 @@ from torch import Tensor, fx
 from pyro_amp._internal._upstream import compile_graph, inductor_has_option
 from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
 from pyro_amp.jit.backends.placement import can_update_on_device, placed, with_explicit_transfers
-from pyro_amp.jit.backends.queued import Launch, Queued, launcher
-from pyro_amp.jit.backends.replay import LSTM, PlainBuilder, as_function
+from pyro_amp.jit.backends.queued import AsyncRun, Queued, launcher
+from pyro_amp.jit.backends.replay import LSTM, UncompiledBuilder, as_function
 from pyro_amp.jit.graph import Graph, Operation, Value
 from pyro_amp.jit.passes import ancestry
 from pyro_amp.jit.refusal import Refusal, summary
@@ -66,22 +65,22 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
         raise Refusal(cause, fix) from error
 
 
-class _CompilingBuilder(Builder):
+class _CompilingBuilder(FxBuilder):
     """Builds a graph that Inductor compiles."""
 
     # Inductor pins the source of a non-blocking copy, and reuses it while the device may read it.
     allows_non_blocking = False
 
-    def finish(self, outputs: list[Value]) -> Any:
+    def finish(self, outputs: list[Value]) -> Callable:
         flags = torch.empty((), dtype=torch.int32, device=self.device)
-        return _compile(super().finish(outputs), [flags, *map(_blank, self.inputs)])
+        return _compile(self._module(outputs), [flags, *map(_blank, self.inputs)])
 
 
-def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) -> Launch:
+def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) -> AsyncRun:
     if graph.device.type == "cpu":  # There a bad input raises, and needs no guard.
         function = as_function(graph.inputs, operations, wanted)
         return lambda flags, *inputs: [flags, *function(*inputs)]
-    builder = PlainBuilder(graph.inputs, graph.device)
+    builder = UncompiledBuilder(graph.inputs, graph.device)
     for op in operations:
         builder.add(op)
     builder.check()
@@ -121,7 +120,7 @@ class _Operations:
         return [flags, *results]
 
     def _shared_or_misshapen(self, inputs: tuple[Tensor, ...], results: list[Tensor]) -> list[int]:
-        """Inductor may give two equal outputs one buffer, or choose other strides."""
+        """Which results need a copy: Inductor may share a buffer, or choose other strides."""
         taken = {tensor.untyped_storage() for tensor in inputs}
         found = []
         for index, (value, tensor) in enumerate(zip(self._wanted, results)):
@@ -139,7 +138,7 @@ def _executable(graph: Graph) -> Executable:
 
 
 def _break_even(graph: Graph) -> float:
-    """Against the C back end, which on a CPU is the faster unless it lacks a large dtype."""
+    """After how many runs Inductor pays. On a CPU, C is faster except in large low precision."""
     operations = costs.computing(graph)
     large = costs.large_elementwise(operations)
     if graph.device.type == "cpu":

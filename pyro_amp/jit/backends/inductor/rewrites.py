@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.inductor import special
 from pyro_amp.jit.graph import Operation, Value
 
@@ -21,8 +22,8 @@ _SPECIAL = {
 _COSTLY = {*_SPECIAL, aten.log.default, aten.exp.default, aten.log1p.default}
 
 
-def _costly(builder: Builder, op: Operation, may_be_negative: bool) -> Any:
-    """Distributions broadcast their parameters first; compute on the distinct elements only."""
+def _costly(builder: FxBuilder, op: Operation, may_be_negative: bool) -> Tensor | None:
+    """Compute a costly function before its argument is broadcast, as distributions do first."""
     (value,) = op.args
     is_contiguous = torch.empty_strided(
         value.shape, op.result.stride, device="meta"
@@ -48,15 +49,15 @@ def _costly(builder: Builder, op: Operation, may_be_negative: bool) -> Any:
     return result
 
 
-def _is_large_matrix(value: Any) -> bool:
+def _is_large_matrix(value: object) -> bool:
     if not isinstance(value, Value) or len(value.shape) != 2 or min(value.shape) < 64:
         return False
     is_large = math.prod(value.shape) >= 2**16
     return is_large and value.device.type == "cpu" and value.dtype is torch.float32
 
 
-def _sum_of_a_matrix(builder: Builder, op: Operation) -> Any:
-    """Inductor fuses row sums with what feeds them, but walks columns against the cache."""
+def _sum_of_a_matrix(builder: FxBuilder, op: Operation) -> Tensor | None:
+    """Sum by rows or as a product, since Inductor would walk columns against the cache."""
     x = builder.proxy(op.args[0])
     if op.func is aten.sum.default:
         return x.sum(-1).sum()
@@ -67,8 +68,8 @@ def _sum_of_a_matrix(builder: Builder, op: Operation) -> Any:
     return None
 
 
-def _thin_product(builder: Builder, op: Operation) -> Any:
-    """As in `one_hot(batch) @ effects`. Written out, it fuses and is never stored."""
+def _thin_product(builder: FxBuilder, op: Operation) -> Tensor | None:
+    """Write out a product such as `one_hot(batch) @ effects`, so that it fuses."""
     inner = op.args[0].shape[1]
     if not 0 < inner <= 4:
         return None
@@ -77,7 +78,7 @@ def _thin_product(builder: Builder, op: Operation) -> Any:
     return sum(terms[1:], terms[0]).contiguous()
 
 
-def rewritten(builder: Builder, op: Operation, seen_negative: set[Value]) -> Any:
+def rewritten(builder: FxBuilder, op: Operation, seen_negative: set[Value]) -> Any:
     """A proxy for the result, or None to keep the operation as it is."""
     if op.func in _COSTLY:
         return _costly(builder, op, op.args[0] in seen_negative)

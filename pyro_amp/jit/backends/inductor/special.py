@@ -6,7 +6,8 @@ They take tensors or fx proxies.
 """
 
 import math
-from typing import Any
+
+from torch import Tensor
 
 _SWITCH = 4.0
 # lgamma(1 + x) / (x (x - 1)), lowest power first.
@@ -19,15 +20,15 @@ _ROOT_HIGH = 1.4616321325302124
 _ROOT_LOW = 1.4616321449683623 - _ROOT_HIGH
 
 
-def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
+def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in coefficients[-3::-1]:
         total = total * x + coefficient
     return total
 
 
-def lgamma_positive(x: Any) -> Any:
-    """NaN for negative `x`."""
+def lgamma_positive(x: Tensor) -> Tensor:
+    """`lgamma(x)` for `x >= 0`, and NaN elsewhere."""
     is_small, log = x < _SWITCH, x.log()
     # One division serves both ranges.
     above = (x * (x - 1.0) * _polynomial(x, _LGAMMA_ABOVE)).where(is_small, 1.0)
@@ -37,8 +38,8 @@ def lgamma_positive(x: Any) -> Any:
     return (ratio - log).where(is_small, large)
 
 
-def digamma_positive(x: Any) -> Any:
-    """NaN for negative `x`."""
+def digamma_positive(x: Tensor) -> Tensor:
+    """`digamma(x)` for `x >= 0`, and NaN elsewhere."""
     is_small = (x >= 0.0) & (x < _SWITCH)
     above = (((x - _ROOT_HIGH) - _ROOT_LOW) * _polynomial(x, _DIGAMMA_ABOVE)).where(is_small, 1.0)
     ratio = above / (x * _polynomial(x, _DIGAMMA_BELOW)).where(is_small, x)
@@ -46,7 +47,7 @@ def digamma_positive(x: Any) -> Any:
     return ratio.where(is_small, x.log() - tail)
 
 
-def lgamma(x: Any) -> Any:
+def lgamma(x: Tensor) -> Tensor:
     size = x.abs()
     direct = lgamma_positive(size)
     # The distance to the nearest integer is exact, where pi * x would not be.
@@ -56,7 +57,7 @@ def lgamma(x: Any) -> Any:
     return reflected.where((x < 0.0) & (size < math.inf), direct)
 
 
-def digamma(x: Any) -> Any:
+def digamma(x: Tensor) -> Tensor:
     is_negative = x < 0.0
     direct = digamma_positive((1.0 - x).where(is_negative, x))
     offset = x - x.round()
