@@ -12,7 +12,7 @@ from benchmarks import gpu_check
 from pyro_amp import SVI, AmpTraceELBO, optim
 from pyro_amp._internal import accelerator, random_state
 from pyro_amp.jit.backends import cuda_graphs
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
 from pyro_amp.jit.graph import Operation, Value
@@ -131,7 +131,7 @@ def test_every_gpus_random_state_is_kept(monkeypatch):
 def rewrite(func, device, *options, shape=(256, 256)):
     x = Value(1, 1, 0, (256, 256), (256, 1), torch.float32, torch.device(device))
     result = Value(2, 2, 0, shape, torch.empty(shape).stride(), x.dtype, x.device)
-    builder = Builder([x], x.device)
+    builder = FxBuilder([x], x.device)
     found = rewritten(builder, Operation(func, (x, *options), {}, result), set())
     return found, {node.target for node in builder.graph.nodes}
 
