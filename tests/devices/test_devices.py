@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from benchmarks import gpu_check
-from pyro_amp import AmpTraceELBO
+from pyro_amp import SVI, AmpTraceELBO, optim
 from pyro_amp._internal import accelerator, random_state
 from pyro_amp.jit.backends import cuda_graphs
-from pyro_amp.jit.backends.builder import Builder
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
 from pyro_amp.jit.graph import Operation, Value
@@ -28,7 +28,7 @@ aten = torch.ops.aten
 @pytest.mark.parametrize(
     "selection",
     [
-        "tests/devices/test_on_a_gpu.py",
+        "tests/devices/test_on_a_gpu.py tests/devices/test_cuda_rules.py",
         exhaustive("tests/devices/test_on_a_gpu.py --exhaustive -m exhaustive"),
     ],
 )
@@ -87,6 +87,17 @@ def test_a_cpu_model_leaves_a_visible_gpu_alone(monkeypatch):
         assert_matches_stock(AmpTraceELBO(compile=compile), case.model, case.guide, *case.args)
 
 
+@pytest.mark.xfail(strict=True, reason="torch's Adam.step asks for the current stream")
+def test_updating_a_cpu_model_does_not_start_cuda(monkeypatch):
+    accelerator.in_use()  # Remembers the real answer.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", starts_cuda := mock.Mock())
+    starts_cuda.return_value.is_capturing.return_value = False
+    case = ZOO["point_mass"]()
+    SVI(case.model, case.guide, optim.Adam({}), AmpTraceELBO()).step(*case.args)
+    starts_cuda.assert_not_called()
+
+
 def test_float16_is_not_picked_by_a_pass_without_a_loss_scale(monkeypatch):
     monkeypatch.setattr(policy, "fast_dtype", lambda device: torch.float16)
     for is_allowed in False, True:
@@ -120,7 +131,7 @@ def test_every_gpus_random_state_is_kept(monkeypatch):
 def rewrite(func, device, *options, shape=(256, 256)):
     x = Value(1, 1, 0, (256, 256), (256, 1), torch.float32, torch.device(device))
     result = Value(2, 2, 0, shape, torch.empty(shape).stride(), x.dtype, x.device)
-    builder = Builder([x], x.device)
+    builder = FxBuilder([x], x.device)
     found = rewritten(builder, Operation(func, (x, *options), {}, result), set())
     return found, {node.target for node in builder.graph.nodes}
 
@@ -153,7 +164,7 @@ def test_a_failure_of_triton_is_named(message, cause, monkeypatch):
         raise RuntimeError(message)
 
     monkeypatch.setattr(compiler, "compile_graph", fail)
-    monkeypatch.setattr(compiler, "options", dict)
+    monkeypatch.setattr(compiler, "options", lambda inputs: {})
     with pytest.raises(Refusal, match=cause):
         compiler._compile(None, [])
 

@@ -1,14 +1,14 @@
 """Handing a graph to Inductor.
 
 The draws, with whatever they depend on, run first, through torch's own kernels. So a seed
-gives the same noise compiled or not, and what is compiled is deterministic.
+gives the same noise compiled or not, and what is compiled is deterministic. Copies from the host
+run first too, since only torch's own can be non-blocking and safe.
 """
 
 import math
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -16,12 +16,11 @@ from torch import Tensor, fx
 from pyro_amp._internal._upstream import compile_graph, inductor_has_option
 from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
-from pyro_amp.jit.backends.builder import Builder
-from pyro_amp.jit.backends.inductor import scratch
+from pyro_amp.jit.backends.builder import FxBuilder
 from pyro_amp.jit.backends.inductor.rewrites import rewritten
-from pyro_amp.jit.backends.placement import can_update_on_device, placed
-from pyro_amp.jit.backends.queued import Launch, Queued, launcher
-from pyro_amp.jit.backends.replay import LSTM, PlainBuilder, as_function
+from pyro_amp.jit.backends.placement import can_update_on_device, placed, with_explicit_transfers
+from pyro_amp.jit.backends.queued import AsyncRun, Queued, launcher
+from pyro_amp.jit.backends.replay import LSTM, UncompiledBuilder, as_function
 from pyro_amp.jit.graph import Graph, Operation, Value
 from pyro_amp.jit.passes import ancestry
 from pyro_amp.jit.refusal import Refusal, summary
@@ -34,12 +33,16 @@ _OPTIONS = {
     "size_asserts": False,  # Our guards have checked the inputs already.
     # Its patterns take seconds to load, and folding an addition into a product undoes fusion.
     "pattern_matcher": False,
-    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-add, for polynomials.
+    # Fused multiply-add would make `a * a - b * b` nonzero for equal inputs, and flip a `where`.
+    "cpp.enable_floating_point_contract_flag": "off",
 }
+_TRITON_OPTIONS = {"emulate_precision_casts": True}  # Its only switch for fused multiply-add.
 
 
-def options() -> dict[str, object]:
-    return {name: value for name, value in _OPTIONS.items() if inductor_has_option(name)}
+def options(inputs: list[Tensor]) -> dict[str, object]:
+    """Inductor's settings for a graph with these inputs."""
+    wanted = _OPTIONS if all(t.is_cpu for t in inputs) else _OPTIONS | _TRITON_OPTIONS
+    return {name: value for name, value in wanted.items() if inductor_has_option(name)}
 
 
 def _blank(value: Value) -> Tensor:
@@ -48,11 +51,9 @@ def _blank(value: Value) -> Tensor:
 
 def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
     try:
-        with torch.no_grad(), warnings.catch_warnings():
-            # Inductor warns of its own deprecated calls, which is fatal where warnings are errors.
-            for category in (DeprecationWarning, FutureWarning):
-                warnings.simplefilter("ignore", category)
-            return compile_graph(module, inputs, options(), scratch.allocator)
+        # Its deprecations and its advice, as on TF32, would be fatal where warnings are errors.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return compile_graph(module, inputs, options(inputs))
     except Exception as error:
         if "C++ compiler" in str(error) or "InvalidCxxCompiler" in summary(error):
             cause, fix = "no working C++ compiler was found", "Install g++, or set CXX."
@@ -64,17 +65,22 @@ def _compile(module: fx.GraphModule, inputs: list[Tensor]) -> Callable:
         raise Refusal(cause, fix) from error
 
 
-class _CompilingBuilder(Builder):
-    def finish(self, outputs: list[Value]) -> Any:
+class _CompilingBuilder(FxBuilder):
+    """Builds a graph that Inductor compiles."""
+
+    # Inductor pins the source of a non-blocking copy, and reuses it while the device may read it.
+    allows_non_blocking = False
+
+    def finish(self, outputs: list[Value]) -> Callable:
         flags = torch.empty((), dtype=torch.int32, device=self.device)
-        return _compile(super().finish(outputs), [flags, *map(_blank, self.inputs)])
+        return _compile(self._module(outputs), [flags, *map(_blank, self.inputs)])
 
 
-def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) -> Launch:
+def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) -> AsyncRun:
     if graph.device.type == "cpu":  # There a bad input raises, and needs no guard.
         function = as_function(graph.inputs, operations, wanted)
         return lambda flags, *inputs: [flags, *function(*inputs)]
-    builder = PlainBuilder(graph.inputs, graph.device)
+    builder = UncompiledBuilder(graph.inputs, graph.device)
     for op in operations:
         builder.add(op)
     builder.check()
@@ -82,10 +88,13 @@ def _uncompiled(graph: Graph, operations: list[Operation], wanted: list[Value]) 
 
 
 class _Operations:
-    def __init__(self, graph: Graph, buffers: scratch.Scratch, wanted: list[Value]) -> None:
-        operations, self._wanted, self._scratch = graph.operations, wanted, buffers
+    """Runs a graph's draws and transfers uncompiled, and the rest as Inductor's code."""
+
+    def __init__(self, graph: Graph, wanted: list[Value]) -> None:
+        operations, transfers = with_explicit_transfers(graph)
+        self._wanted = wanted
         lstms = [value for op in operations if op.func is LSTM for value in op.results]
-        early = set(ancestry(operations, lstms, keep_order=True))
+        early = set(ancestry(operations, [*lstms, *transfers], keep_order=True))
         first = [op for position, op in enumerate(operations) if position in early]
         rest = [op for position, op in enumerate(operations) if position not in early]
         ready = {*graph.inputs, *(value for op in first for value in op.results)}
@@ -103,7 +112,7 @@ class _Operations:
         self._needs_copy: list[int] | None = None
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        flags, *results = self._scratch.serve(self._main, self._draws(*inputs))
+        flags, *results = self._main(*self._draws(*inputs))
         if self._needs_copy is None:
             self._needs_copy = self._shared_or_misshapen(inputs, results)
         for index in self._needs_copy:
@@ -111,7 +120,7 @@ class _Operations:
         return [flags, *results]
 
     def _shared_or_misshapen(self, inputs: tuple[Tensor, ...], results: list[Tensor]) -> list[int]:
-        """Inductor may give two equal outputs one buffer, or choose other strides."""
+        """Which results need a copy: Inductor may share a buffer, or choose other strides."""
         taken = {tensor.untyped_storage() for tensor in inputs}
         found = []
         for index, (value, tensor) in enumerate(zip(self._wanted, results)):
@@ -123,13 +132,13 @@ class _Operations:
 
 
 def _executable(graph: Graph) -> Executable:
-    graph, buffers = placed(graph), scratch.Scratch()
-    launch = launcher(graph, partial(_Operations, graph, buffers), _CompilingBuilder)
-    return Queued(graph, launch, buffers.release)
+    graph = placed(graph)
+    launch = launcher(graph, partial(_Operations, graph), _CompilingBuilder)
+    return Queued(graph, launch)
 
 
 def _break_even(graph: Graph) -> float:
-    """Against the C back end, which on a CPU is the faster unless it lacks a large dtype."""
+    """After how many runs Inductor pays. On a CPU, C is faster except in large low precision."""
     operations = costs.computing(graph)
     large = costs.large_elementwise(operations)
     if graph.device.type == "cpu":
