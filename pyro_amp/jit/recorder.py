@@ -186,7 +186,8 @@ class Recorder(upstream.DispatchMode):
             self.check(has_failed, bool(has_failed))
             return func(*args, **kwargs)
         if func is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
-            return self._dropout(*args[:2])
+            if self._is_like_a_blank(args[0]):
+                return self._dropout(*args[:2])
         if func in _RANDOM_LIKE:  # Only the shape is needed, so the draw need not wait.
             empty = self._record(aten.empty_like.default, args, kwargs)
             return self._record(_RANDOM_LIKE[func].default, (empty,), {})
@@ -295,6 +296,11 @@ class Recorder(upstream.DispatchMode):
         value = self._name_new(tensor, None, is_literal=True)
         self.graph.operations.append(Operation(func, args, options, value))
         return tensor
+
+    def _is_like_a_blank(self, x: Tensor) -> bool:
+        """Whether `x` is dense and aligned in every run. CUDA's dropout mask depends on both."""
+        value, is_dense = self.value(x), torch.empty_like(x, device="meta").stride() == x.stride()
+        return is_dense and value.offset == 0 and not self.is_from_outside(value)
 
     def _dropout(self, x: Tensor, p: float) -> tuple[Tensor, Tensor]:
         """Draw the mask apart from `x`, or all that leads to `x` would stay uncompiled."""

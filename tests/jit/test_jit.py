@@ -23,14 +23,14 @@ def test_values_gradients_and_noise(backend):
         loss = (net(batch["x"]) + torch.randn(5, 1)).square().sum() * weight
         return {"loss": loss.detach(), "grads": torch.autograd.grad(loss, list(net.parameters()))}
 
-    jit = Jit(function, strict=True)
+    jit = Jit(function, mode="strict")
     for step in range(10):
         assert_same(jit, function, {"x": torch.randn(5, 3)}, 0.5 + step, seed=step)
     assert jit.status.compiled and jit.status.compilations == 1
 
 
 def test_the_python_does_not_run_again(no_inductor, capsys):
-    jit = Jit(lambda x: (print("called"), x.exp())[1], strict=True)
+    jit = Jit(lambda x: (print("called"), x.exp())[1], mode="strict")
     jit(torch.ones(2))
     capsys.readouterr()
     assert jit(torch.zeros(2)).tolist() == [1, 1] and not capsys.readouterr().out
@@ -41,7 +41,7 @@ def test_a_missed_assumption_takes_back_writes_and_draws(no_inductor):
         total += torch.rand(())
         return x + total if x.sum() > 0 else x - total
 
-    jit, totals = Jit(function, strict=True), torch.zeros(2)
+    jit, totals = Jit(function, mode="strict"), torch.zeros(2)
     for step, sign in enumerate([1, 1, -1, 1, -1, -1]):
         results = []
         for run, total in zip((function, jit), totals):
@@ -52,7 +52,7 @@ def test_a_missed_assumption_takes_back_writes_and_draws(no_inductor):
 
 
 def test_results_share_no_memory_with_inputs_or_each_other(no_inductor):
-    jit, x = Jit(lambda x: (x[1:], (y := x * 2), y, x * 2), strict=True), torch.ones(3)
+    jit, x = Jit(lambda x: (x[1:], (y := x * 2), y, x * 2), mode="strict"), torch.ones(3)
     jit(x)
     results = jit(x)
     assert len({t.untyped_storage().data_ptr() for t in (x, *results)}) == 5
@@ -67,4 +67,4 @@ def test_a_refusal_warns_once_or_raises(no_inductor):
         assert [jit(torch.full((), float(n)).view(1)).item() for n in range(3)] == [1, 2, 3]
     assert len(caught) == 1
     with pytest.raises(CompileError):
-        Jit(function, strict=True)(torch.ones(1))
+        Jit(function, mode="strict")(torch.ones(1))

@@ -12,7 +12,7 @@ from torch import nn
 
 import pyro_amp
 from pyro_amp import SVI, AmpLoss, AmpTraceELBO, PyroAmpWarning
-from pyro_amp.objectives.evaluation import EAGER_CALLS
+from pyro_amp.objectives.evaluation import _FEW_CALLS as EAGER_CALLS
 from tests.helpers import no_guide, store, values
 from tests.precision.test_loss_scale import problem
 from tests.zoo import ZOO, regression, regression_data
