@@ -399,3 +399,13 @@ STORE_DICTS = ("_params", "_param_to_name", "_constraints")
 # What `dist.mask(...)` was given, and the key under which enumeration names a site's dimensions.
 mask_of = attrgetter("_mask")
 DIM_TO_SYMBOL = "_dim_to_symbol"
+
+
+def enumerated_dims(site: Any) -> dict[int, int]:
+    """The id of the enumerated site behind each dimension, since `pyro.markov` reuses them."""
+    return site["infer"].get("_dim_to_id", {})
+
+
+def own_enumerated_dim(site: Any) -> int | None:
+    """The dimension along which an enumerated site's value lists its support."""
+    return site["infer"].get("_enumerate_dim")

@@ -271,3 +271,16 @@ def test_module_fields():
     assert issubclass(nn.ConvTranspose2d, upstream.ConvBase) and issubclass(
         nn.InstanceNorm1d, upstream.NormBase
     )
+
+
+def test_enumeration_tells_which_site_each_dimension_belongs_to():
+    def model():
+        for step in pyro.markov(range(3)):
+            pyro.sample(f"z{step}", pyro.distributions.Bernoulli(0.5))
+
+    enumerated = pyro.poutine.enum(pyro.infer.config_enumerate(model), first_available_dim=-1)
+    nodes = pyro.poutine.trace(enumerated).get_trace().nodes
+    sites = [nodes[f"z{step}"] for step in range(3)]
+    assert list(map(upstream.own_enumerated_dim, sites)) == [-1, -2, -1]
+    first, second, third = map(upstream.enumerated_dims, sites)
+    assert first[-1] == second[-1] != third[-1] and second[-2] == third[-2]
