@@ -28,9 +28,8 @@ def override_params(
         stack.callback(overrides.swaps.undo)
         overrides.install()
         stack.enter_context(layered(overrides.answer))
-        if overrides.has_unplaced_keys():
-            called = overrides.modules_called
-            stack.enter_context(register_module_forward_pre_hook(lambda m, _: called.add(id(m))))
+        if overrides.must_watch_modules():
+            stack.enter_context(register_module_forward_pre_hook(overrides.before_module))
         if not all(map(attrgetter("requires_grad"), params.values())):
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".* was not registered in the param store because")

@@ -8,11 +8,13 @@ import functools
 import operator
 import threading
 import weakref
+from collections.abc import Container
 from typing import Any
 
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import transform_to
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import BUFFERS, PARAMETERS, PYRO_PARAMS
@@ -30,6 +32,8 @@ def _announce(site_name: str, *, value: Tensor, event_dim: int | None) -> Tensor
 
 @functools.lru_cache(maxsize=256)
 def _answering_class(base: Any, properties: frozenset[str]) -> type:
+    """A subclass of `base` that looks attributes up in an instance's overrides first."""
+
     def __getattr__(self: nn.Module, name: str) -> Any:
         answer = self.__dict__.get(_ANSWERS, {}).get(name)
         if answer is None:
@@ -51,9 +55,13 @@ def _answering_class(base: Any, properties: frozenset[str]) -> type:
 
 
 class Swaps:
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
+    """The changes that one call makes to modules."""
+
+    def __init__(self, replaced: Container[int]) -> None:
+        self._replaced = replaced  # The ids of tensors that have an override, and need no copy.
+        self.thread = threading.get_ident()
         self._originals: dict[int, tuple[nn.Module, dict, type]] = {}
+        self._buffer_copies: dict[int, Tensor] = {}  # By the original's id, so that ties hold.
 
     def _fields(self, module: nn.Module) -> dict[str, Any]:
         if id(module) not in self._originals:
@@ -61,8 +69,11 @@ class Swaps:
         return module.__dict__
 
     def put_plain(self, by_module: list[tuple[nn.Module, dict[str, Tensor]]]) -> None:
-        """Swap the `__dict__` of modules met for the first time, with plain parameter values."""
-        thread, originals = self._thread, self._originals
+        """Swap the `__dict__` of modules met for the first time, with plain parameter values.
+
+        Their buffers become copies, since nothing tells which of them a call will write to.
+        """
+        thread, originals = self.thread, self._originals
         for module, values in by_module:
             fields = module.__dict__
             if _THREAD in fields and fields[_THREAD] != thread:
@@ -72,7 +83,21 @@ class Swaps:
             originals[id(module)] = module, fields, type(module)
             fields = fields | values
             fields[_THREAD], fields[PARAMETERS] = thread, fields[PARAMETERS] | values
+            buffers = fields[BUFFERS]
+            fields[BUFFERS] = {k: self._copy_of(b) for k, b in buffers.items()} if buffers else {}
             _set(module, "__dict__", fields)
+
+    def _copy_of(self, buffer: Tensor | None) -> Tensor | None:
+        if buffer is None or id(buffer) in self._replaced or nn.parameter.is_lazy(buffer):
+            return buffer
+        if (copy := self._buffer_copies.get(id(buffer))) is None:
+            copy = self._buffer_copies[id(buffer)] = buffer.clone()
+        return copy
+
+    def protect_buffers(self, module: nn.Module) -> None:
+        """Keep the call from changing those of `module`, even if it gets no override."""
+        if module.__dict__[BUFFERS] and not isinstance(module, LazyModuleMixin):
+            self._fields(module)
 
     def put_parameter(
         self, module: nn.Module, name: str, value: Tensor, constrained: Tensor | None = None
@@ -96,17 +121,16 @@ class Swaps:
         if kind in (SAMPLED, PARAMETRIZED):
             self._answer(module, name, value, None, is_property=kind == PARAMETRIZED)
         else:
-            fields = self._fields(module)
-            fields[BUFFERS] = {**fields[BUFFERS], name: value}
+            self._fields(module)[BUFFERS][name] = value
 
     def _answer(
-        self, module: nn.Module, name: str, value: Tensor, original: Any, is_property: bool = False
+        self, module: nn.Module, name: str, value: Tensor, original: Tensor | None, is_property: bool = False
     ) -> None:
         fields = self._fields(module)
         is_first = _ANSWERS not in fields
         fields[_ANSWERS] = {**fields.get(_ANSWERS, {}), name: (value, original)}
         if is_first or is_property:
-            kind: Any = type(module)
+            kind: type = type(module)
             properties = frozenset([name] if is_property else [])
             _set(module, "__class__", _answering_class(kind, properties))
 
@@ -119,7 +143,7 @@ class Swaps:
 
 
 def _put_rnn_weight(fields: dict[str, Any], name: str, value: Tensor) -> None:
-    """Left to notice the change itself, the RNN would repack the caller's tensors in place."""
+    """Update an RNN's own list of weights, or it would repack the caller's tensors in place."""
     index = fields[upstream.RNN_NAMES].index(name)
     for key, item in ((upstream.RNN_WEIGHTS, value), (upstream.RNN_REFS, weakref.ref(value))):
         fields[key] = [*fields[key][:index], item, *fields[key][index + 1 :]]

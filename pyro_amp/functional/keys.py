@@ -1,7 +1,7 @@
 """Which attribute of which module each key stands for."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from pyro.infer.autoguide.effect import AutoMessenger
 from pyro.nn import PyroParam, PyroSample
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
+from torch.distributions.constraints import Constraint
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, pyro_params
@@ -26,7 +27,7 @@ class Index:
     def __init__(self) -> None:
         self.places: dict[str, Place] = {}
         self.pyro_modules: list[nn.Module] = []
-        self.norms: list[nn.Module] = []
+        self.with_buffers: list[nn.Module] = []
 
     def add(self, module: nn.Module, prefix: str = "") -> None:
         fields, places = module.__dict__, self.places
@@ -36,8 +37,7 @@ class Index:
             if tensor is not None:
                 places[prefix + name] = module, PARAMETERS, name, tensor
         if fields[BUFFERS]:
-            if isinstance(module, upstream.NormBase):
-                self.norms.append(module)
+            self.with_buffers.append(module)
             for name, tensor in fields[BUFFERS].items():
                 if tensor is not None:
                     places[prefix + name] = module, BUFFERS, name, tensor
@@ -84,7 +84,7 @@ def lazy_error(what: str) -> ValueError:
     )
 
 
-def unknown_key_error(key: Any, known: Iterable[str]) -> KeyError:
+def unknown_key_error(key: object, known: Iterable[str]) -> KeyError:
     known = list(known)
     nearest = difflib.get_close_matches(str(key), known, n=3, cutoff=0.3)
     hint = f"The nearest names are {', '.join(map(repr, nearest))}." if nearest else ""
@@ -93,7 +93,7 @@ def unknown_key_error(key: Any, known: Iterable[str]) -> KeyError:
     )
 
 
-def check_value(key: str, value: Any, shape: Any) -> None:
+def check_value(key: str, value: object, shape: Sequence[int] | None) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"The value for {key!r} must be a tensor, not a {type(value).__name__}.")
     if shape is not None and value.shape != shape:
@@ -103,7 +103,7 @@ def check_value(key: str, value: Any, shape: Any) -> None:
         )
 
 
-def check_constrained(key: str, value: Tensor, leaf: Tensor, constraint: Any) -> None:
+def check_constrained(key: str, value: Tensor, leaf: Tensor, constraint: Constraint) -> None:
     check_value(key, value, transform_to(constraint).forward_shape(leaf.shape))
     while isinstance(constraint, constraints.independent):
         constraint = constraint.base_constraint

@@ -1,14 +1,15 @@
 """The overrides of one call, whether keyed as in a module or as in the param store."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from pyro.nn import PyroModule
 from pyro.params.param_store import user_param_name
 from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
+from torch.distributions.constraints import Constraint
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import BUFFERS, PARAMETERS
@@ -20,7 +21,7 @@ from pyro_amp.functional import keys
 from pyro_amp.functional.instances import Swaps
 from pyro_amp.functional.keys import CONSTRAINED, PARAMETRIZED, Index
 from pyro_amp.functional.plain import PlainMatch, match_plain
-from pyro_amp.functional.store import site_value
+from pyro_amp.functional.store import InitialValue, site_value
 
 _SUFFIX = "_unconstrained"
 # The key, the raw value, and the constrained one if that is what was given.
@@ -35,16 +36,18 @@ def _conflict(first: str, second: str) -> ValueError:
 
 
 class Overrides:
+    """Matches the keys of one call to what they replace, and answers the store's questions."""
+
     def __init__(self, target: Callable, params: Mapping[str, Tensor], strict: bool) -> None:
         self._target, self._params, self._strict = target, params, strict
         self._index = Index()
-        self.swaps = Swaps()
         self._chosen: dict[int, Choice] = {}  # By the id of the tensor that it replaces.
+        self.swaps = Swaps(replaced=self._chosen)
         self._originals: dict[int, Tensor] = {}  # By the id of the replacement.
         self.by_site: dict[str, Tensor] = {}  # Keys that only the store can answer.
         self._used: set[str] = set()
         self._sites_seen: set[str] = set()
-        self.modules_called: set[int] = set()
+        self._modules_called: set[int] = set()
         self._unindexed: PlainMatch | None = None  # Most plain trees never meet the store.
 
     def install(self) -> None:
@@ -60,10 +63,14 @@ class Overrides:
         else:
             self._choose_by_site()
         self._apply(self._index.places.values())
-        for norm in self._index.norms:  # Running statistics are updated in place.
-            for name, buffer in vars(norm)[BUFFERS].items() if norm.training else ():
-                if buffer is not None and id(buffer) not in self._originals:
-                    self.swaps.put(norm, BUFFERS, name, buffer.clone())
+        for module in self._index.with_buffers:
+            self.swaps.protect_buffers(module)
+
+    def before_module(self, module: nn.Module, args: tuple) -> None:
+        """A hook for all modules, since a function may call one that nothing led to."""
+        if threading.get_ident() == self.swaps.thread:
+            self._modules_called.add(id(module))
+            self.swaps.protect_buffers(module)
 
     def _choose_by_attribute(self) -> None:
         places, chosen = self._index.places, self._chosen
@@ -110,8 +117,8 @@ class Overrides:
                 covered.update({id(t): key for t in (*recipe.parameters(), *recipe.buffers())})
         return covered
 
-    def _choose(self, key: str, value: Tensor, original: Tensor, constraint: Any) -> None:
-        """`value` is constrained if `constraint` is given."""
+    def _choose(self, key: str, value: Tensor, original: Tensor, constraint: Constraint | None) -> None:
+        """Note that `value` replaces `original`. It is constrained if `constraint` is given."""
         if nn.parameter.is_lazy(original):
             raise keys.lazy_error(f"The lazy layer of {key!r}")
         if constraint is None:
@@ -142,7 +149,7 @@ class Overrides:
             raise _conflict(key.removesuffix(_SUFFIX), key)
 
     def _choose_by_site(self) -> None:
-        """Modules do not read their weights back from the store, so find those that hold them."""
+        """Match a function's keys, also to the modules that hold them, which ignore the store."""
         modules = find_modules({"": self._target})
         children = {id(child) for module in modules.values() for child in module.children()}
         for path, module in modules.items():
@@ -170,14 +177,14 @@ class Overrides:
                 self._choose(key, value, sites[name], rule if name == key else None)
                 self._used.add(key)
 
-    def answer(self, name: str, init: Any, constraint: Any) -> Tensor | None:
+    def answer(self, name: str, init: InitialValue | None, constraint: Constraint | None) -> Tensor | None:
         """The value of a param site, or None to leave it to the store."""
         if (match := self._unindexed) is not None:
             self._unindexed = None
             for key, original in match.originals.items():
                 self._chosen[id(original)] = key, self._params[key], None
                 self._originals[id(self._params[key])] = original
-        if id(init) in self._originals:  # `pyro.module` passes on what we put into a module.
+        if isinstance(init, Tensor) and id(init) in self._originals:  # `pyro.module` passes on what we put into a module.
             return site_value(init, self._originals[id(init)])
         stored = upstream.stored_params().get(name)
         constraint = upstream.stored_constraints().get(name, constraint) or constraints.real
@@ -195,7 +202,7 @@ class Overrides:
         self._sites_seen.add(name)
         return None
 
-    def _meet(self, key: str, name: str, like: Any, constraint: Any, is_raw: bool) -> None:
+    def _meet(self, key: str, name: str, like: InitialValue | None, constraint: Constraint, is_raw: bool) -> None:
         """Check a key against its param statement, and hand it to the module that holds it."""
         self._used.add(key)
         if callable(like):
@@ -219,16 +226,16 @@ class Overrides:
                 ):
                     index.add(module, f"{id(module)}:")
         places = index.places_of(like)
-        if any(id(place[0]) in self.modules_called for place in places):
+        if any(id(place[0]) in self._modules_called for place in places):
             raise keys.lazy_error(f"The module of {key!r} ran before `pyro.module`, so the store")
         self._choose(key, self.by_site[key], like, None)
         self._apply(places)
 
-    def has_unplaced_keys(self) -> bool:
-        return len(self._used) < len(self.by_site)
+    def must_watch_modules(self) -> bool:
+        return not isinstance(self._target, nn.Module) or len(self._used) < len(self.by_site)
 
     def finish(self) -> None:
-        """What a function uses is known only once it has run."""
+        """Check a function's keys against what it used, which is known only once it has run."""
         if isinstance(self._target, nn.Module):
             return
         for key in self.by_site.keys() - self._used:

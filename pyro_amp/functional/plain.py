@@ -1,12 +1,12 @@
 """Matching keys in one pass, for the common tree of plain modules with no tied weights."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import Parameter
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import BUFFERS, MODULES, PARAMETERS, PYRO_PARAMS, RNN_NAMES
 
 _LONGEST_PATH = 1000  # Beyond this, a module most likely contains its own ancestor.
@@ -18,18 +18,18 @@ class PlainMatch(NamedTuple):
 
 
 def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | None:
-    """None unless each key is a parameter that simply takes its value, with nothing else to do."""
+    """Match the keys if each is a parameter that simply takes its value, or else give None."""
     by_module, originals = match = PlainMatch([], {})
     untouched: list[Tensor] = []
-    pending: list[tuple[str, Any]] = [("", root)]
+    pending: list[tuple[str, nn.Module]] = [("", root)]
     for prefix, module in pending:
         fields = module.__dict__
         if PYRO_PARAMS in fields or RNN_NAMES in fields:
             return None
-        if fields[BUFFERS]:
-            if module.training and isinstance(module, upstream.NormBase):
+        if buffers := fields[BUFFERS]:
+            if isinstance(module, LazyModuleMixin):
                 return None
-            untouched += fields[BUFFERS].values()
+            untouched += buffers.values()
         values = {}
         for name, original in fields[PARAMETERS].items():
             if (value := params.get(key := prefix + name)) is None:
@@ -38,7 +38,7 @@ def match_plain(root: nn.Module, params: Mapping[str, Tensor]) -> PlainMatch | N
                 if value.shape != original.shape:
                     return None
                 values[name], originals[key] = value, original
-        if values:
+        if values or buffers:
             by_module.append((module, values))
         if children := fields[MODULES]:
             if len(prefix) > _LONGEST_PATH:

@@ -1,25 +1,35 @@
 """`Predictive`: Pyro's, with the draw recorded once and then batched."""
 
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pyro.infer
 import torch
 from pyro.poutine import Trace
 from torch import Tensor
 
-from pyro_amp.posterior.draw import Draw, is_data, sample_sites, values_of
-from pyro_amp.posterior.sampler import Sampler
+from pyro_amp._internal._upstream import tree_leaves, tree_map_only
+from pyro_amp.posterior.draw import Draw, Traces, Values, is_data, sample_sites
+from pyro_amp.posterior.sampler import Compile, Sampler
+
+if TYPE_CHECKING:
+    from xarray import Dataset  # type: ignore[import-not-found, unused-ignore]
+
+_RETURN = "_RETURN"
+_STACKABLE = (Tensor, int, float)
 
 
 class Predictive(pyro.infer.Predictive):
     """Takes the arguments of `pyro.infer.Predictive`, and gives its sites and shapes.
 
     The model runs as written for one draw, so it need not broadcast; `parallel` changes nothing.
+    Unlike Pyro's, it draws an enumerated site that the guide or the samples leave out from its
+    posterior.
 
     Args:
-        compile: True records the draw if there are enough draws to gain, or warns once and runs
-            it eagerly. "strict" always records, and raises `CompileError` if it cannot.
+        compile: "auto" records the draw if there are enough draws to gain, and runs the Python
+            where it must; `PYRO_AMP_COMPILE=0` turns it off. True also warns once if it must.
+            "strict" always records, and raises `CompileError` if it cannot.
     """
 
     def __init__(
@@ -31,7 +41,7 @@ class Predictive(pyro.infer.Predictive):
         return_sites: Collection[str] | None = (),
         parallel: bool = False,
         *,
-        compile: bool | Literal["strict"] = True,
+        compile: Compile = "auto",
     ) -> None:
         super().__init__(model, posterior_samples, guide, num_samples, return_sites, parallel)
         if self.num_samples < 1:
@@ -40,7 +50,7 @@ class Predictive(pyro.infer.Predictive):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The draws of each site, one to a row. The arguments go to the model and the guide."""
-        trace, draws = self._draws(Draw(self.model, self.guide, args, kwargs))
+        trace, draws = self._draws(args, kwargs)
         sites = sample_sites(trace)
         frames = [frame for site in sites.values() for frame in site["cond_indep_stack"]]
         nesting = max((-frame.dim for frame in frames if frame.vectorized), default=0)
@@ -49,14 +59,14 @@ class Predictive(pyro.infer.Predictive):
             draws[name] = draws[name][:, *padding]
         return draws
 
-    def to_arviz(self, *args: Any, **kwargs: Any) -> Any:
+    def to_arviz(self, *args: Any, **kwargs: Any) -> "Dataset":
         """Draw, and return a dataset of one chain for ArviZ, with plates as named dimensions.
 
         Observed data are left out. This needs `pip install arviz`.
         """
         import arviz
 
-        trace, draws = self._draws(Draw(self.model, self.guide, args, kwargs))
+        trace, draws = self._draws(args, kwargs)
         arrays, dims = {}, {}
         for name, site in sample_sites(trace).items():
             if name in draws and not is_data(site):
@@ -69,21 +79,53 @@ class Predictive(pyro.infer.Predictive):
                 ]
         return arviz.dict_to_dataset(arrays, dims=dims)
 
-    def _draws(self, draw: Draw) -> tuple[Trace, dict[str, Tensor]]:
-        """The trace of one eager draw, and all draws without Pyro's padding."""
+    def _draws(self, args: tuple, kwargs: dict) -> tuple[Trace, Values]:
+        """The model's trace in one eager draw, and all draws without Pyro's padding."""
         given = {name: torch.as_tensor(v).detach() for name, v in self.posterior_samples.items()}
-        trace = draw.trace({name: draws[0] for name, draws in given.items()})
-        examples = values_of(trace)
+        extras = _returned if _RETURN in (self.return_sites or ()) else None
+        draw = Draw(self.model, self.guide, args, kwargs, extras)
+        draw, traces = draw.first({name: draws[0] for name, draws in given.items()})
+        examples = draw.values_of(traces)
+        returned = list(_returned(traces)) if extras else []
         if self.return_sites:
-            names = [name for name in examples if name in self.return_sites]
-        else:
-            left_out = {"_RETURN", *(() if self.return_sites is None else given)}
-            names = [name for name in examples if name not in left_out]
-        draws = {k: examples[k].new_empty(self.num_samples, *examples[k].shape) for k in names}
+            examples = {k: v for k, v in examples.items() if k in (*self.return_sites, *returned)}
+        elif self.return_sites is not None:
+            examples = {k: v for k, v in examples.items() if k not in given}
+        draws: Values = {}
         start = 0
-        for block in self._sampler.blocks(draw, names, self.num_samples, given) if names else ():
-            end = start + len(block[names[0]])
-            for name in names:
-                draws[name][start:end] = block[name]
-            start = end
-        return trace, draws
+        for block in self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ():
+            for name, part in block.items():
+                if name not in draws:
+                    draws[name] = part.new_empty(self.num_samples, *part.shape[1:])
+                draws[name] = draws[name].to(torch.promote_types(draws[name].dtype, part.dtype))
+                draws[name][start : start + len(part)] = part
+            start += len(part)
+        if extras:
+            result = traces.model.nodes[_RETURN]["value"]
+            draws[_RETURN] = _with_draws(result, [draws.pop(name) for name in returned])
+        return traces.model, draws
+
+
+def _returned(traces: Traces) -> Values:
+    """The tensors and numbers in the model's result."""
+    values = {}
+    for index, leaf in enumerate(tree_leaves(traces.model.nodes[_RETURN]["value"])):
+        if isinstance(leaf, _STACKABLE):
+            values[f"{_RETURN}[{index}]"] = torch.as_tensor(leaf).detach()
+        elif not isinstance(leaf, str | None):
+            raise ValueError(
+                f"The model returns a {type(leaf).__name__}, whose draws cannot be stacked. Return "
+                f"tensors, alone or in tuples, lists and dicts; or do not ask for {_RETURN!r}."
+            )
+    return values
+
+
+def _with_draws(result: object, draws: list[Tensor]) -> Any:
+    """`result` with all draws in place of each tensor, and of each number that varies."""
+    remaining = iter(draws)
+
+    def replace(leaf: Tensor | float) -> Tensor | float:
+        found = next(remaining)
+        return found if isinstance(leaf, Tensor) or (found != leaf).any() else leaf
+
+    return tree_map_only(_STACKABLE, replace, result)

@@ -1,117 +1,201 @@
 """Many draws, in blocks, by the fastest way that is right for the model."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import HANDLER_STACK
 from pyro_amp.jit import Jit, Refusal
+from pyro_amp.jit.graph import Value
+from pyro_amp.jit.program import Program
 from pyro_amp.objectives.compiling import PYRO
 from pyro_amp.posterior.batched import Batched, block_size
-from pyro_amp.posterior.draw import Draw
+from pyro_amp.posterior.draw import Draw, Values
+from pyro_amp.posterior.noise import replaying
+from pyro_amp.posterior.validation import is_caught, values_and_verdicts
 
-# Recording takes about as long as this many eager draws.
-FEWEST_DRAWS = 40
-Block = dict[str, Tensor]
+Compile = bool | Literal["auto", "strict"]
+# Recording takes about as long as the first of these many eager draws. It may prove useless, so
+# for fewer than the second it is risked only on a draw that makes few calls of torch.
+FEWEST_DRAWS, PLENTY_OF_DRAWS, FEW_CALLS = 40, 250, 1000
 _BRANCHES = (
     "Python code depends on a value that differs from draw to draw",
     "Use torch.where in place of `if`.",
 )
 
 
-def _require_valid(tests: Iterable[tuple[str | None, Tensor]]) -> None:
-    for line, holds in tests:
-        if not holds.all():
-            which = f"the distribution at {line}" if line else "a distribution"
-            raise ValueError(
-                f"In some draws, {which} gets an argument outside its "
-                "support. Constrain what it is given; compile=False shows Pyro's own message."
-            )
+class _QuietJit(Jit):
+    def report(self, refusal: Refusal) -> None:
+        self.reason = str(refusal)
 
 
-def _pick(values: dict, names: Sequence[str]) -> dict:
-    if missing := [name for name in names if name not in values]:
-        raise ValueError(
-            f"The site {missing[0]!r} occurs in only some draws. Ask for those that all have."
-        )
-    return {name: values[name] for name in names}
+class _CallCounter(TorchFunctionMode):
+    """Measures a draw without a clock, so that a seed always gives the same draws."""
 
+    calls = 0
 
-def _row(given: Mapping[str, Tensor], index: int) -> Block:
-    return {name: draws[index] for name, draws in given.items()}
+    def __torch_function__(
+        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        self.calls += 1
+        return func(*args, **(kwargs or {}))
 
 
 class Sampler:
     """Batches the recorded draw; or replays it draw by draw; or runs the Python each time."""
 
-    def __init__(self, compile: bool | Literal["strict"] = True) -> None:
-        if compile not in (False, True, "strict"):
-            raise ValueError(f"compile must be False, True or 'strict', not {compile!r}.")
+    def __init__(self, compile: Compile = "auto") -> None:
+        if compile not in (False, True, "auto", "strict"):
+            raise ValueError(f"compile must be 'auto', False, True or 'strict', not {compile!r}.")
         self.compile = compile
-        self._jit = Jit(Draw.values_and_validity, PYRO, strict=compile == "strict")
+        kind = _QuietJit if compile == "auto" else Jit
+        self._jit = kind(values_and_verdicts, PYRO, strict=compile == "strict")
+        self._is_caught: dict[tuple[str, str], bool] = {}
 
     def __reduce__(self) -> tuple:
         return Sampler, (self.compile,)
 
     def blocks(
-        self, draw: Draw, names: Sequence[str], count: int, given: Mapping[str, Tensor]
-    ) -> Iterator[Block]:
-        """The sites in `names`, `count` draws in all. `given` has a row for each draw."""
-        first = _row(given, 0)
-        if (recorded := self._record(draw, first, count)) is None:
-            yield from _one_by_one(draw.values, names, range(count), given)
+        self, draw: Draw, examples: Mapping[str, Tensor], count: int, given: Mapping[str, Tensor]
+    ) -> Iterator[Values]:
+        """`count` draws in all, one to a row, of the sites and extras that `examples` has one of.
+
+        `given` has a row for each draw. Blocks may differ in dtype, as a model's draws may.
+        """
+        job = _Job(draw, {name: example.shape for name, example in examples.items()}, given, count)
+        is_off = self.compile == "auto" and os.environ.get("PYRO_AMP_COMPILE") == "0"
+        may_record = self.compile and not is_off and count >= FEWEST_DRAWS
+        if may_record and count < PLENTY_OF_DRAWS and self.compile != "strict":
+            with _CallCounter() as counter:
+                draw.values(job.row())
+            may_record = counter.calls <= FEW_CALLS
+        if may_record or self.compile == "strict":
+            yield from self._from_graph(job)
+        yield from job.stacked(draw.values(job.row()) for _ in range(job.remaining))
+
+    def _from_graph(self, job: "_Job") -> Iterator[Values]:
+        """As many of the draws as a graph can give."""
+        first = job.row()
+        if (recorded := self._record(job.draw, first)) is None:
             return
         program, inputs = recorded
-        values, tests = program.result(program.graph.outputs)
-        feeds = {i: given[k] for i, x in enumerate(inputs) for k in first if x is first[k]}
-        wanted = _pick(values, names)
-        batched = Batched(program.graph, [*wanted.values()], [test for _, test in tests], feeds)
-        if not (program.can_repeat and batched.is_possible(inputs, feeds)):
-            self._jit.expect(count)
-            yield from _one_by_one(partial(self._replay, draw), names, range(count), given)
-            return
-        for start in range(0, count, batched.block_size):
-            end = min(start + batched.block_size, count)
-            rows = {position: feed[start:end] for position, feed in feeds.items()}
-            if (results := batched.run(inputs, rows, end - start)) is None:
-                self._jit.report(Refusal(*_BRANCHES))
-                yield from _one_by_one(draw.values, names, range(start, count), given)
+        values, verdicts = program.result(program.graph.outputs)
+        feeds = {i: job.given[k] for i, x in enumerate(inputs) for k in first if x is first[k]}
+        wanted = job.pick(values)
+        is_caught = partial(self._catches, program, job)
+        caught = [value for blocks, value in verdicts if program.can_repeat and is_caught(blocks)]
+        batched = Batched(program.graph, [*wanted.values()], [v for _, v in verdicts], caught, feeds)
+        if program.can_repeat and batched.is_possible(inputs, feeds):
+            yield from self._batched(job, batched, inputs, feeds, wanted)
+        elif not batched.may_branch or self.compile == "strict":
+            yield from job.stacked(self._replayed(job))
+        if job.remaining:
+            self._jit.report(Refusal(*_BRANCHES))
+
+    def _batched(
+        self,
+        job: "_Job",
+        batched: Batched,
+        inputs: list[Tensor],
+        feeds: Mapping[int, Tensor],
+        wanted: Mapping[str, Value],
+    ) -> Iterator[Values]:
+        """Blocks up to and including the first in which Python would go another way."""
+        size = batched.first_block_size
+        while count := min(size, job.remaining):
+            rows = {position: feed[job.done : job.done + count] for position, feed in feeds.items()}
+            start = random_state.torch_state()
+            if (results := batched.run(inputs, rows, count)) is None:
+                # On new noise, the rare way that spoilt this block would be missing from the draws.
+                random_state.set_torch_state(start)
+                yield from job.stacked(map(job.redo, batched.noise(inputs, rows, count)))
                 return
-            _require_valid((line, results[test]) for line, test in tests if test in results)
+            job.done, size = job.done + count, batched.block_size
             yield {name: results[value] for name, value in wanted.items()}
             del results  # Before the next block is made.
 
+    def _replayed(self, job: "_Job") -> Iterator[Values]:
+        """Draws one at a time, until one is invalid or the model keeps needing new graphs."""
+        self._jit.expect(job.remaining)
+        most_graphs = self._jit.status.compilations + 1
+        for _ in range(job.remaining):
+            start = random_state.torch_state()
+            with torch.inference_mode(False):
+                values, verdicts = self._jit(job.draw, job.row())
+            if self._jit.status.compiled and not all(holds for _, holds in verdicts):
+                random_state.set_torch_state(start)
+                yield job.draw.values(job.row())
+                return
+            yield values
+            if self._jit.status.compilations > most_graphs and self.compile != "strict":
+                return
+
     @torch.inference_mode(False)
-    def _record(self, draw: Draw, given: Block, count: int) -> tuple | None:
-        if not self.compile or (count < FEWEST_DRAWS and self.compile != "strict"):
-            return None
+    def _record(self, draw: Draw, given: Values) -> tuple[Program, list[Tensor]] | None:
         if HANDLER_STACK:
             cause = "the draws are made inside a Pyro handler"
             self._jit.report(Refusal(cause, "Wrap the model or guide in it instead."))
             return None
-        self._replay(draw, given)
+        self._jit(draw, given)
         return self._jit.find(draw, given) if self._jit.status.compiled else None
 
-    @torch.inference_mode(False)
-    def _replay(self, draw: Draw, given: Block) -> Block:
-        values, tests = self._jit(draw, given)
-        _require_valid(tests)
-        return values
+    def _catches(self, program: Program, job: "_Job", blocks: str) -> bool:
+        if blocks and (key := (program.graph.digest, blocks)) not in self._is_caught:
+            self._is_caught[key] = is_caught(blocks, job.draw, job.row())
+        return bool(blocks) and self._is_caught[key]
 
 
-def _one_by_one(
-    values: Callable[[Block], Block],
-    names: Sequence[str],
-    indices: range,
-    given: Mapping[str, Tensor],
-) -> Iterator[Block]:
-    rows: list[Block] = []
-    for index in indices:
-        rows.append(_pick(values(_row(given, index)), names))
-        size = block_size(sum(map(Tensor.numel, rows[0].values())))
-        if len(rows) == size or index == indices[-1]:
-            yield {name: torch.stack([row[name] for row in rows]) for name in names}
-            rows = []
+class _Job:
+    """The draws that one call asks for, and how many of them are done."""
+
+    def __init__(
+        self, draw: Draw, shapes: Mapping[str, torch.Size], given: Mapping[str, Tensor], count: int
+    ) -> None:
+        self.draw, self.given, self.done = draw, given, 0
+        self._shapes, self._count = shapes, count
+
+    @property
+    def remaining(self) -> int:
+        return self._count - self.done
+
+    def row(self) -> Values:
+        """What the next draw is given."""
+        return {name: draws[self.done] for name, draws in self.given.items()}
+
+    def redo(self, noise: Sequence[Tensor | None]) -> Values:
+        """Make the next draw in Python, on this noise."""
+        with replaying(noise):
+            return self.draw.values(self.row())
+
+    def pick(self, values: Mapping) -> dict:
+        """The wanted ones of a draw's tensors, or of a graph's values."""
+        for name, shape in self._shapes.items():
+            if name not in values or values[name].shape != shape:
+                problem = "has another shape in" if name in values else "occurs in only"
+                raise ValueError(
+                    f"The site {name!r} {problem} some draws. Ask for those that all have alike."
+                )
+        return {name: values[name] for name in self._shapes}
+
+    def stacked(self, draws: Iterable[Values]) -> Iterator[Values]:
+        """Single draws as blocks. Each counts as done before the next is asked for."""
+        size = block_size(sum(shape.numel() for shape in self._shapes.values()))
+        rows: list[Values] = []
+        for values in draws:
+            # A copy, since a model may write to the same tensor again in its next draw.
+            rows.append({name: value.clone() for name, value in self.pick(values).items()})
+            self.done += 1
+            if len(rows) == size:
+                yield self._stack(rows)
+                rows = []
+        if rows:
+            yield self._stack(rows)
+
+    def _stack(self, rows: list[Values]) -> Values:
+        return {name: torch.stack([row[name] for row in rows]) for name in self._shapes}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 BUFFERED_DRAWS = 256
 _ROWS_AT_ONCE = 1024  # So that a merge works within the processor's cache.
+_LARGE_INTEGER = 2**16  # Beyond this, float32 would keep too few decimals of a mean.
 
 
 class SiteSummary(NamedTuple):
@@ -27,7 +28,7 @@ def _sorted_rows(rows: Tensor) -> Tensor:
 
 
 def _row_norms(rows: Tensor) -> Tensor:
-    """Scaled in place first, since squares overflow long before a norm does."""
+    """The norm of each row. It scales them in place first, since squares overflow sooner."""
     scale = rows.abs().amax(1).clamp_min(torch.finfo(rows.dtype).tiny)
     return rows.div_(scale[:, None]).square_().sum(1).sqrt() * scale
 
@@ -72,10 +73,13 @@ class _Window:
 
 
 class RunningStatistics:
-    """Of `count` draws of a vector such as `like`."""
+    """The mean, sd and quantiles of `count` draws of a vector such as `like`."""
 
     def __init__(self, like: Tensor, count: int, levels: Sequence[float]) -> None:
-        like = like.to(torch.float64 if like.dtype is torch.float64 else torch.float32)
+        # Integers count from an origin, where even float64 would round them.
+        is_integer = like.dtype in (torch.int32, torch.int64)
+        self._origin = like.long().where(like.long().abs() > 2**50, 0) if is_integer else None
+        like = like.to(torch.float64 if is_integer or like.dtype is torch.float64 else torch.float32)
         self._buffer = like.new_empty(min(count, BUFFERED_DRAWS), len(like))
         self._windows = [_Window(level, count, like) for level in levels]
         self._mean = torch.zeros_like(like)
@@ -84,6 +88,8 @@ class RunningStatistics:
         self._filled = self._seen = 0
 
     def add(self, draws: Tensor) -> None:
+        if self._origin is not None:
+            draws = draws - self._origin
         while len(draws):
             part = draws[: len(self._buffer) - self._filled]
             self._buffer[self._filled : self._filled + len(part)] = part
@@ -116,4 +122,9 @@ class RunningStatistics:
         for row, window in zip(quantiles, self._windows):
             row.copy_(window.quantile(self._seen))
         sd = (self._norm / math.sqrt(self._seen - 1)).where(self._mean.isfinite(), math.nan)
-        return SiteSummary(self._mean, sd, quantiles.masked_fill(self._has_nan, math.nan))
+        mean, quantiles = self._mean, quantiles.masked_fill(self._has_nan, math.nan)
+        if self._origin is None:
+            return SiteSummary(mean, sd, quantiles)
+        parts = mean + self._origin, sd, quantiles + self._origin
+        is_large = any(part.abs().gt(_LARGE_INTEGER).any() for part in parts)
+        return SiteSummary(*(part if is_large else part.float() for part in parts))

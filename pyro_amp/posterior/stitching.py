@@ -1,159 +1,214 @@
 """Putting the summaries of a loader's batches together, with each row in its place."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
 
 import torch
 from pyro.poutine import Trace
-from pyro.poutine.util import site_is_subsample
+from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from pyro_amp._internal._upstream import is_deterministic, tree_leaves
-from pyro_amp.posterior.draw import ROWS_GIVEN
+from pyro_amp._internal.warnings import some_of
+from pyro_amp.jit.refusal import summary
+from pyro_amp.posterior.batches import Batch, Places, merge, row_count, take
+from pyro_amp.posterior.dependence import Experiment, Part, RowDims
+from pyro_amp.posterior.draw import IS_GIVEN, Draw, plate_sites
 from pyro_amp.posterior.statistics import SiteSummary
 
-
-def batches(loader: Iterable) -> Iterator[tuple]:
-    """Each batch as arguments. Loaders give None for a batch that they dropped."""
-    is_empty = True
-    for batch in loader:
-        if batch is not None:
-            is_empty = False
-            yield tuple(batch) if isinstance(batch, list | tuple) else (batch,)
-    if is_empty:
-        raise ValueError("The loader gave no batches, so there is nothing to summarise.")
+_WAYS_OUT = "Leave it out of `sites`, or pass all the data in `args`."
 
 
-class _Rows(NamedTuple):
-    """A batch's part of a plate. Without `indices`, it comes after the batches before it."""
-
-    plate: str
-    length: int
-    indices: Tensor | None
-    full_size: int
+def random_plates(trace: Trace, names: list[str]) -> dict[str, str]:
+    """The plates of these sites that draw their own rows, each with one of its sites."""
+    plates = {name for name, site in plate_sites(trace).items() if _is_random(site)}
+    frames = ((f, name) for name in names for f in trace.nodes[name]["cond_indep_stack"])
+    return {frame.name: name for frame, name in frames if frame.name in plates}
 
 
-def _batch_rows(plates: dict[str, Any], batch: tuple) -> _Rows:
-    """The plate that is as long as the batch. One with `subsample=` goes first."""
-    lengths = {len(x) for x in tree_leaves(batch) if getattr(x, "ndim", 0)}
-    fitting = [name for name, site in plates.items() if len(site["value"]) in lengths]
-    given = [name for name, site in plates.items() if site["infer"].get(ROWS_GIVEN)]
-    drawn = [name for name in fitting if _is_random(plates[name])]
-    found = [name for name in given if name in fitting] or drawn or fitting or given
-    if len(found) != 1:
+def refuse_random(plates: dict[str, str], but: Collection[str] = ()) -> None:
+    for plate in sorted(plates.keys() - set(but)):
         raise ValueError(
-            f"Cannot tell which plate holds the batch's rows, of {found or list(plates)}. Have "
-            "the loader give the rows' indices, and pass them to one plate as `subsample=`."
+            f"The plate {plate!r} takes other rows in each draw, so {plates[plate]!r} has no "
+            "summary. Pass it `subsample=` in place of `subsample_size`, from `args` "
+            "or a `loader`; or leave the site out of `sites`."
         )
-    rows, size = plates[found[0]]["value"], plates[found[0]]["fn"].size
-    indices = torch.as_tensor(rows) if found[0] in given else None
-    if indices is not None and indices.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            f"The plate {found[0]!r} got {indices.dtype} values as `subsample=`. Have the loader "
-            "give the rows' indices too, as torch.long, and pass those."
-        )
-    return _Rows(found[0], len(rows), indices, size)
 
 
-def _is_random(plate: Any) -> bool:
-    return not plate["infer"].get(ROWS_GIVEN) and len(plate["value"]) < plate["fn"].size
-
-
-def _row_dims(site: Any, rows: _Rows) -> list[int]:
-    """Those that may hold the rows, from the right. A deterministic site need not fit plates."""
-    shape, batch_dims = site["value"].shape, len(site["fn"].batch_shape)
-    frames = [frame for frame in site["cond_indep_stack"] if frame.name == rows.plate]
-    if not all(frame.vectorized for frame in frames):
-        raise ValueError(
-            f"The batch's plate {rows.plate!r} is a `for` loop, whose sites cannot be joined "
-            "across batches. Write `with pyro.plate(...)`, or pass all the data in `args`."
-        )
-    own = [batch_dims + frame.dim for frame in frames]
-    if is_deterministic(site):
-        own += range(len(shape)) if own else [0]
-    return [dim - len(shape) for dim in own if shape[dim : dim + 1] == (rows.length,)]
+def _is_random(plate: Message) -> bool:
+    return IS_GIVEN not in plate["infer"] and len(plate["value"]) < plate["fn"].size
 
 
 class Whole:
-    """The summaries of all batches. Sites outside the batches' plate are taken from the first."""
+    """The summaries of all batches. Global sites are taken from the first.
 
-    def __init__(self) -> None:
-        self._dims: dict[str, list[int]] = {}  # Those that every batch so far bears out.
+    Args:
+        draw_on: Gives the draw for a batch's arguments.
+    """
+
+    def __init__(self, draw_on: Callable[[tuple], Draw]) -> None:
+        self._draw_on = draw_on
+        self._names: list[str] = []
+        self._dims: RowDims = {}
+        self._batch_plates: set[str] = set()  # Those whose length follows the batch's.
+        self._batches: list[tuple[Places | None, dict[str, Places]]] = []  # Loader's, plates'.
+        self._plates_of: dict[str, dict[int, str]] = {}  # A site's, by dimension of its value.
         self._parts: dict[str, list[SiteSummary]] = {}
-        self._rows: list[_Rows] = []
-        self._taken: set[int] = set()
-        self._other_plates: dict[str, Tensor] = {}  # The indices of those with `subsample=`.
+        self._random_plates: dict[str, str] = {}
+        self._previous: tuple | None = None
+        self._obstacle = ""  # Why the rows of a batch could not be told apart.
 
-    def begin_batch(self, trace: Trace, names: list[str], batch: tuple | None) -> list[str]:
-        """Returns those of `names` that this batch must summarise."""
-        plates: dict[str, Any] = {k: s for k, s in trace.nodes.items() if site_is_subsample(s)}
-        if self._rows:
-            return self._later_batch(trace, plates, batch or ())
-        rows = None if batch is None else _batch_rows(plates, batch)
-        for name in names:
-            site = trace.nodes[name]
-            self._dims[name] = _row_dims(site, rows) if rows else []
-            for plate in {frame.name for frame in site["cond_indep_stack"]} & plates.keys():
-                if rows and plate == rows.plate:
-                    continue
-                if plates[plate]["infer"].get(ROWS_GIVEN):
-                    self._other_plates[plate] = torch.as_tensor(plates[plate]["value"])
-                elif _is_random(plates[plate]):
-                    raise ValueError(
-                        f"The plate {plate!r} takes other rows in each draw, so {name!r} has no "
-                        "summary. Pass it `subsample=` in place of `subsample_size`, from `args` "
-                        "or a `loader`; or leave the site out of `sites`."
-                    )
-        if rows:
-            self._add_rows(rows)
-        return names
+    def begin_batch(self, batch: Batch, trace: Trace, names: list[str]) -> list[str]:
+        """Test that the sites `names` can be joined. Gives those that this batch must summarise."""
+        is_first = self._previous is None
+        if is_first:
+            self._names = names
+            self._plates_of = {name: _plates_by_dim(trace.nodes[name]) for name in names}
+        elif changed := sorted(set(names) ^ set(self._names)):
+            raise ValueError(f"The site {changed[0]!r} occurs in only some batches. {_WAYS_OUT}")
+        plates = plate_sites(trace)
+        given = {k: _places(site) for k, site in plates.items() if IS_GIVEN in site["infer"]}
+        self._batches.append((batch.places, given))
+        self._experiment(batch.args, trace)
+        self._previous = batch.args
+        self._random_plates |= random_plates(trace, names)
+        if self._dims:
+            refuse_random(self._random_plates, but=self._batch_plates)
+        return [name for name in names if is_first or self._dims[name] is not None]
 
-    def _later_batch(self, trace: Trace, plates: dict[str, Any], batch: tuple) -> list[str]:
-        plate = self._rows[0].plate
-        for other, indices in self._other_plates.items():
-            if other in plates and not indices.equal(torch.as_tensor(plates[other]["value"])):
-                raise ValueError(
-                    f"Both {plate!r} and {other!r} change from batch to batch, and only one plate "
-                    f"can be put together. Leave the sites of {other!r} out of `sites`."
-                )
-        self._add_rows(rows := _batch_rows({plate: plates[plate]}, batch))
-        for name, dims in self._dims.items():
-            dims[:] = [dim for dim in dims if dim in _row_dims(trace.nodes[name], rows)]
-        return [name for name, dims in self._dims.items() if dims]
+    def _experiment(self, args: tuple, trace: Trace) -> None:
+        """Compare this batch, and the one before it, with their union; or else with a part."""
+        count, previous = row_count(args), self._previous
+        if previous is not None and count and (before := row_count(previous)):
+            # One row is left out: Pyro ignores the order of a subsample that has all rows.
+            kept = list(range(before > 1, before))
+            if (union := merge(previous := take(previous, kept), args)) is not None:
+                rows = list(range(len(kept) + count))
+                if self._compare(union, [rows[: len(kept)], rows[len(kept) :]], trace):
+                    return
+        if count > 1:  # Backwards, so that no row keeps its neighbours, and the first one moves.
+            self._compare(args, [list(range(count - 1, 0, -1))], trace)
+        elif not count:
+            self._obstacle = "a batch holds no tensor or array"
+        if self._previous is not None:
+            earlier = Experiment(self._draw_on(self._previous)), Part([], 0)
+            names = [name for name in self._names if self._dims.get(name) is None]
+            self._learn(Experiment(self._draw_on(args), earlier).row_dims(names), names, trace)
 
-    def _add_rows(self, rows: _Rows) -> None:
-        self._rows.append(rows)
-        if rows.indices is None or not any(self._dims.values()):
+    def _compare(self, args: tuple, parts: list[list[int]], trace: Trace) -> bool:
+        """Learn from draws on `args` and on `parts` of its rows. False if they cannot be made."""
+        try:
+            whole, count = Experiment(self._draw_on(args)), row_count(args)
+            results = [
+                Experiment(self._draw_on(take(args, rows)), (whole, Part(rows, count)))
+                for rows in parts
+            ]
+        except Exception as error:  # The model need not work on a batch that no loader gave.
+            self._obstacle = f"a batch of another size fails with {summary(error)}"
+            return False
+        for result in results:
+            lengths = result.plate_lengths.items()
+            self._batch_plates |= {k for k, n in lengths if n != whole.plate_lengths.get(k)}
+            self._learn(result.row_dims(self._names), self._names, trace)
+        return True
+
+    def _learn(self, dims: RowDims, names: list[str], trace: Trace) -> None:
+        refused = [k for k in names if k not in dims or self._dims.setdefault(k, dims[k]) != dims[k]]
+        if not refused:
             return
-        if repeated := self._taken.intersection(indices := rows.indices.tolist()):
-            raise ValueError(
-                f"Two batches give row {min(repeated)} of the plate {rows.plate!r}. Pass "
-                "`subsample=` the rows' indices in the whole data, from a loader that gives each "
-                "row once."
+        name, frames = refused[0], trace.nodes[refused[0]]["cond_indep_stack"]
+        refuse_random(random_plates(trace, [name]))
+        if loops := [f.name for f in frames if not f.vectorized and f.name in self._batch_plates]:
+            cause = f"the batch's plate {loops[0]!r} is a `for` loop, and not a `with` block"
+        elif self._obstacle:
+            cause = f"it depends on the batch, and its rows cannot be found: {self._obstacle}"
+        else:
+            cause = (
+                "it changes with the other rows in a batch, or with their number or order, as "
+                "after a sum over rows or batch norm in training mode"
             )
-        self._taken.update(indices)
+        others = f" Nor can {some_of(refused[1:])}." if refused[1:] else ""
+        raise ValueError(
+            f"The site {name!r} cannot be joined across batches: {cause}. {_WAYS_OUT}{others}"
+        )
 
     def add(self, summaries: dict[str, SiteSummary]) -> None:
-        for name, summary in summaries.items():
-            self._parts.setdefault(name, []).append(summary)
+        for name, part in summaries.items():
+            self._parts.setdefault(name, []).append(part)
 
     def result(self) -> dict[str, SiteSummary]:
-        return {
-            name: SiteSummary(*(self._joined(each, self._dims[name]) for each in zip(*parts)))
-            for name, parts in self._parts.items()
-        }
+        refuse_random(self._random_plates, but=self._batch_plates)
+        if self._obstacle and self._names and not self._dims and any(self._batches[0]):
+            raise ValueError(
+                f"The rows of the only batch cannot be put in order: {self._obstacle}. Pass all "
+                "the data in `args`."
+            )
+        return {name: self._joined(name, parts) for name, parts in self._parts.items()}
 
-    def _joined(self, parts: tuple[Tensor, ...], dims: list[int]) -> Tensor:
-        if not dims:
+    def _joined(self, name: str, parts: list[SiteSummary]) -> SiteSummary:
+        if (dim := self._dims.get(name)) is None:
             return parts[0]
-        dim = dims[0]
-        if self._rows[0].indices is None:
-            return torch.cat(parts, dim)
-        shape = list(parts[0].shape)
-        shape[dim] = self._rows[0].full_size
-        whole = parts[0].new_full(shape, math.nan)
-        for part, rows in zip(parts, self._rows):
-            assert rows.indices is not None
-            whole.movedim(dim, 0)[rows.indices.to(whole.device)] = part.movedim(dim, 0)
-        return whole
+        if len({part.mean.movedim(dim, 0).shape[1:] for part in parts}) > 1:
+            raise ValueError(f"The rows of {name!r} have another shape in some batches. {_WAYS_OUT}")
+        joined = SiteSummary(*(torch.cat(each, dim) for each in zip(*parts)))
+        if (places := self._places_of(name, dim)) is None:
+            return joined
+        if [len(p.indices) for p in places] != [part.mean.shape[dim] for part in parts]:
+            raise ValueError(
+                f"The loader shuffles, and {name!r} has not one row for each of its items, so their "
+                "order is unknown. Pass a loader that does not shuffle."
+            )
+        indices = _checked_indices(places, name)
+        return SiteSummary(*(_scattered(t, dim, indices, places[0].size) for t in joined))
+
+    def _places_of(self, name: str, dim: int) -> list[Places] | None:
+        """By its own plate's `subsample=`, or else by the loader, or else by another plate's."""
+        by_plate = {
+            plate: [given[plate] for _, given in self._batches]
+            for plate in sorted(self._batch_plates)
+            if all(plate in given for _, given in self._batches)
+        }
+        if (own := self._plates_of[name].get(dim)) in by_plate:
+            return by_plate[own]
+        if by_loader := [places for places, _ in self._batches if places is not None]:
+            return by_loader
+        orders = {tuple(i for p in each for i in p.indices.tolist()) for each in by_plate.values()}
+        if len(orders) > 1:
+            raise ValueError(
+                f"The rows of {name!r} may be those of any of the plates {some_of([*by_plate])}. "
+                "Put the site in one of them."
+            )
+        return next(iter(by_plate.values()), None)
+
+
+def _places(plate: Message) -> Places:
+    return Places(torch.as_tensor(plate["value"]), plate["fn"].size)
+
+
+def _plates_by_dim(site: Message) -> dict[int, str]:
+    frames = site["cond_indep_stack"]
+    return {f.dim - len(site["fn"].event_shape): f.name for f in frames if f.dim is not None}
+
+
+def _checked_indices(places: list[Places], name: str) -> Tensor:
+    indices = torch.cat([part.indices.cpu() for part in places])
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"The plate of {name!r} got {indices.dtype} values as `subsample=`. Have the loader "
+            "give the rows' indices too, as torch.long, and pass those."
+        )
+    rows, counts = indices.unique(return_counts=True)
+    if (counts > 1).any():
+        raise ValueError(
+            f"Two batches give row {int(rows[counts > 1][0])} of {name!r}, or one gives it twice. "
+            "Use a loader that gives each row once, and as `subsample=` the indices in all the data."
+        )
+    return indices
+
+
+def _scattered(rows: Tensor, dim: int, indices: Tensor, size: int) -> Tensor:
+    """A tensor with `size` rows along `dim`, which has `rows` at `indices` and else NaN."""
+    shape = list(rows.shape)
+    shape[dim] = size
+    whole = rows.new_full(shape, math.nan)
+    whole.movedim(dim, 0)[indices.to(whole.device)] = rows.movedim(dim, 0)
+    return whole

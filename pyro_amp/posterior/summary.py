@@ -3,17 +3,22 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
-from pyro_amp.posterior import stitching
-from pyro_amp.posterior.draw import Draw, is_data, sample_sites, values_of
-from pyro_amp.posterior.sampler import Sampler
+from pyro_amp.posterior.batches import Batch, batches
+from pyro_amp.posterior.draw import Draw, is_data, sample_sites
+from pyro_amp.posterior.sampler import Compile, Sampler
 from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
+from pyro_amp.posterior.stitching import Whole, random_plates, refuse_random
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 # A pass takes on this many elements, or more where it would otherwise take more passes than this.
 PASS_ELEMENTS, MOST_PASSES = 2**16, 8
@@ -46,7 +51,7 @@ class Summary(dict[str, SiteSummary]):
         lines = (row[0].ljust(width) + "".join(c.rjust(11) for c in row[1:]) for row in table)
         return "\n".join(map(str.rstrip, lines))
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "DataFrame":
         """A `DataFrame` with a row for each element, such as "weight[2]". This needs pandas."""
         import pandas
 
@@ -67,6 +72,7 @@ def summarize(
     sites: Collection[str] | None = None,
     quantiles: Sequence[float] = (0.05, 0.95),
     loader: Iterable | None = None,
+    compile: Compile = "auto",
 ) -> Summary:
     """The posterior's mean, sd and quantiles: `result[site].mean`, `.sd` and `.quantiles`.
 
@@ -76,31 +82,37 @@ def summarize(
         num_samples: How many draws to summarise. Memory hardly depends on it.
         sites: The names wanted. By default all sites but observed data.
         quantiles: Levels from 0 to 1. Each gives a row of `result[site].quantiles`.
-        loader: Batches, gone through once. The rows of their plate are put back in order.
+        loader: Batches, gone through once. Their rows are put back in the data's order.
+        compile: As for `Predictive`.
     """
-    args, levels = (
-        as_arguments(args),
-        tuple(torch.as_tensor(quantiles, dtype=torch.float64).view(-1).tolist()),
-    )
+    args = as_arguments(args)
+    levels = tuple(torch.as_tensor(quantiles, dtype=torch.float64).view(-1).tolist())
     if not isinstance(num_samples, Integral) or num_samples < 2:
         raise ValueError(f"num_samples must be a whole number of at least 2, not {num_samples!r}.")
     if not all(0 <= level <= 1 for level in levels):
         raise ValueError(f"quantiles must lie from 0 to 1, such as (0.05, 0.95); got {quantiles}.")
-    sampler, whole = Sampler(), stitching.Whole()
-    for batch in [None] if loader is None else stitching.batches(loader):
-        draw = Draw(model, guide, (*(batch or ()), *args), dict(kwargs or {}))
-        trace = draw.trace({})
-        names = whole.begin_batch(trace, _chosen(sample_sites(trace), sites), batch)
-        values = values_of(trace)
+
+    def draw_on(batch: tuple) -> Draw:
+        return Draw(model, guide, (*batch, *args), dict(kwargs or {}))
+
+    sampler, whole = Sampler(compile), Whole(draw_on)
+    for batch in [Batch(())] if loader is None else batches(loader):
+        draw, traces = draw_on(batch.args).first({})
+        names = _chosen(sample_sites(traces.model), sites)
+        if loader is None:
+            refuse_random(random_plates(traces.model, names))
+        else:
+            names = whole.begin_batch(batch, traces.model, names)
+        values = draw.values_of(traces)
         examples = {name: values[name] for name in names}
-        del trace, values
+        del traces, values
         whole.add(statistics(sampler, draw, examples, int(num_samples), levels))
     summary = Summary(whole.result())
     summary.levels = levels
     return summary
 
 
-def _chosen(found: dict[str, Any], sites: Collection[str] | None) -> list[str]:
+def _chosen(found: dict[str, Message], sites: Collection[str] | None) -> list[str]:
     if sites is None:
         return [name for name, site in found.items() if not is_data(site)]
     names = [sites] if isinstance(sites, str) else list(sites)
@@ -116,14 +128,19 @@ def statistics(
     count: int,
     levels: Sequence[float],
 ) -> dict[str, SiteSummary]:
-    """Of the sites of which `examples` has one draw. Each pass draws anew what its part needs."""
+    """Summarise the sites that `examples` has one draw of. Each pass draws what its part needs."""
+    if names := [name for name, example in examples.items() if example.is_complex()]:
+        raise ValueError(
+            f"Complex numbers have no quantiles. Leave {some_of(names)} out of `sites`, and add "
+            "deterministic sites for the real and imaginary parts."
+        )
     parts: dict[str, list[SiteSummary]] = {name: [] for name in examples}
     for spans in _passes({name: example.numel() for name, example in examples.items()}):
         running = {
             name: RunningStatistics(examples[name].flatten()[span], count, levels)
             for name, span in spans.items()
         }
-        for block in sampler.blocks(draw, list(spans), count, {}):
+        for block in sampler.blocks(draw, {name: examples[name] for name in spans}, count, {}):
             for name, draws in block.items():
                 running[name].add(draws.reshape(len(draws), examples[name].numel())[:, spans[name]])
         for name in spans:

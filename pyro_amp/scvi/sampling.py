@@ -1,17 +1,22 @@
 """scvi-tools' `sample_posterior`, from batched draws that are summarised as they come."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from pyro_amp._internal.warnings import some_of, warn
-from pyro_amp.posterior.draw import Draw, values_of
+from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.summary import statistics
 from pyro_amp.scvi import _upstream as upstream
+
+if TYPE_CHECKING:
+    from scvi.model.base import PyroSampleMixin
+    from scvi.module.base import PyroBaseModuleClass
 
 _KEYS = [f"post_sample_{name}" for name in ("means", "stds", "q05", "q95")]
 _KNOWN = {
@@ -21,7 +26,8 @@ _KNOWN = {
 }
 
 
-def sample_in_batches(model: Any, /, **options: Any) -> dict[str, dict[str, np.ndarray]]:
+def sample_in_batches(model: "PyroSampleMixin", /, **options: Any) -> dict[str, dict[str, np.ndarray]]:
+    """Stand in for the method that scvi-tools samples a whole data set with."""
     stock = getattr(type(model), upstream.SAMPLE_IN_BATCHES)
     if unknown := sorted(options.keys() - _KNOWN):
         warn(f"Sampling takes scvi-tools' own path, which is slower: it has {some_of(unknown)}.")
@@ -34,31 +40,32 @@ def sample_in_batches(model: Any, /, **options: Any) -> dict[str, dict[str, np.n
 
 
 def _draws(
-    module: Any,
+    module: "PyroBaseModuleClass",
     sampler: Sampler,
-    args: Any,
+    args: Sequence,
     kwargs: dict,
     *,
     num_samples: int,
     return_sites: list,
-    **_: Any,
+    **_: object,
 ) -> dict[str, np.ndarray]:
-    draw, names = (
-        Draw(module.model, module.guide, tuple(args), kwargs),
-        list(map(str, return_sites)),
-    )
-    blocks = list(sampler.blocks(draw, names, num_samples, {}))
-    return {name: torch.cat([block[name].cpu() for block in blocks]).numpy() for name in names}
+    """All draws of `return_sites` for one batch."""
+    draw, traces = Draw(module.model, module.guide, tuple(args), kwargs).first({})
+    values = draw.values_of(traces)
+    examples = {name: values[name] for name in map(str, return_sites)}
+    blocks = list(sampler.blocks(draw, examples, num_samples, {}))
+    return {name: torch.cat([block[name].cpu() for block in blocks]).numpy() for name in examples}
 
 
 def _summaries(
-    model: Any,
+    model: "PyroSampleMixin",
     *,
     num_samples: int,
     return_sites: list | None,
     return_observed: bool,
     **options: Any,
 ) -> dict[str, dict[str, np.ndarray]]:
+    """The statistics that scvi-tools gives by default, with no draws kept."""
     model.to_device(device := upstream.device(options["accelerator"], options["device"]))
     loader = options["input_dl"]
     if loader is None:
@@ -74,8 +81,9 @@ def _summaries(
         names = [name for name in dims if return_sites is None or name in return_sites]
         if not (names := [name for name in names if not parts or dims[name] is not None]):
             break
-        draw = Draw(module.model, module.guide, args, kwargs)
-        examples = {k: v for k, v in values_of(draw.trace({})).items() if k in names}
+        draw, traces = Draw(module.model, module.guide, args, kwargs).first({})
+        examples = {k: v for k, v in draw.values_of(traces).items() if k in names}
+        del traces
         found = statistics(sampler, draw, examples, num_samples, (0.05, 0.95))
         for name, (mean, sd, quantiles) in found.items():
             sd = sd * (1 - 1 / num_samples) ** 0.5 if num_samples > 1 else 0 * mean  # As `np.std`.

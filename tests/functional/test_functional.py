@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 
 import pyro
 import pyro.distributions as dist
@@ -308,3 +309,70 @@ def test_threads_may_override_different_modules_but_not_one():
         thread.join()
         assert mine(torch.ones(1)) == 0
     assert outcomes == [1, "refused"]
+
+
+class Counting(nn.Module):
+    """Writes to one buffer in place, rebinds another, and fills an empty one."""
+
+    def __init__(self):
+        super().__init__()
+        for name, value in {"calls": torch.zeros(()), "last": torch.zeros(2), "cache": None}.items():
+            self.register_buffer(name, value)
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = self.cache = x.detach()
+        return x * self.calls
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        Counting,
+        PyroModule[Counting],
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)),
+        lambda: nn.utils.spectral_norm(nn.Linear(2, 2)),
+    ],
+)
+def test_no_buffer_is_left_changed(make, training, as_function):
+    module, x = nn.Sequential(nn.Linear(2, 2), make()).train(training), torch.randn(2)
+    twin, before, bias = copy.deepcopy(module), footprint(module), torch.zeros(2)
+    twin[0].bias.data = bias
+    if as_function:
+        found = functional_call(lambda: pyro.module("net", module)(x), {"net$$$0.bias": bias})
+    else:
+        found = functional_call(module, {"0.bias": bias}, x)
+    torch.testing.assert_close(found, twin(x))
+    assert footprint(module) == before
+
+
+def test_tied_buffers_stay_tied_and_hidden_modules_are_protected_too():
+    pair = nn.Sequential(Counting(), Counting())
+    pair[1].calls = pair[0].calls
+    hidden = weakref.ref(pair)
+    for target in (pair, lambda x: hidden()(x)):
+        assert functional_call(target, {}, torch.ones(2)).tolist() == [2, 2]
+        assert pair[0].calls == 0
+
+
+def test_each_thread_keeps_or_forgets_its_own_parameters():
+    inside, go_on = threading.Event(), threading.Event()
+
+    def slow():
+        pyro.param("forgotten", torch.ones(()))
+        inside.set()
+        go_on.wait(20)
+
+    pyro.param("moved", torch.zeros(())), pyro.param("deleted", torch.zeros(()))
+    (thread := threading.Thread(target=functional_call, args=(slow, {}))).start()
+    inside.wait(20)
+    pyro.param("made", torch.ones(()))
+    pyro.get_param_store()["moved"] = torch.ones(())
+    del pyro.get_param_store()["deleted"]
+    functional_call(lambda: pyro.param("passing", torch.ones(())), {})
+    during = set(store())
+    go_on.set()
+    thread.join()
+    assert during == set(store()) == {"made", "moved"} and pyro.param("moved") == 1

@@ -1,0 +1,157 @@
+"""Drawing enumerated sites from their joint posterior, by variable elimination.
+
+Pyro's `infer_discrete` does much the same, but it takes an unobserved site downstream for data,
+as in a prediction with `obs=None`, and it cannot draw a site that has an event shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.ops.provenance import get_provenance
+from pyro.poutine.runtime import Message, effectful
+from torch import Tensor
+
+from pyro_amp._internal._upstream import enumerated_dims, own_enumerated_dim
+
+Plates = frozenset[tuple[str, int]]  # The name and dimension of each.
+
+
+class _Factor(NamedTuple):
+    """A log-density with a dimension for each of `variables`, by rising id, and then the plates'."""
+
+    log_prob: Tensor
+    variables: tuple[int, ...]
+    plates: Plates
+
+
+class _Variable(NamedTuple):
+    name: str
+    support: Tensor  # A row for each value.
+    plates: Plates
+
+
+@effectful(type="choice")
+def choose(logits: Tensor) -> Tensor:
+    """Draw indices along the first dimension, where it is much faster than `Categorical`."""
+    cumulative = (logits - logits.amax(0)).exp().cumsum(0)
+    if not (cumulative[-1] > 0).all():
+        raise ValueError(
+            "The data are impossible, or their density is NaN, for every value of an enumerated "
+            "site, so it has no posterior. Check the data, and mask missing ones."
+        )
+    threshold = torch.rand(logits.shape[1:], dtype=logits.dtype, device=logits.device)
+    return (cumulative[:-1] <= threshold * cumulative[-1]).sum(0)
+
+
+def posterior_values(sites: Iterable[Message], nesting: int) -> dict[str, Tensor]:
+    """A draw of the enumerated ones among `sites`, given the values of all the others.
+
+    `nesting` is the number of dimensions to the right of the enumerated ones.
+    """
+    variables: dict[int, _Variable] = {}
+    factors = []
+    for site in sites:
+        if (dim := _own_dim(site)) is not None:
+            variables[enumerated_dims(site)[dim]] = _variable(site, nesting)
+        factors.append(_factor(site, nesting))
+    chosen: dict[int, Tensor] = {}
+    for key, joint in reversed(_eliminate(variables, factors)):
+        logits = joint.log_prob.movedim(joint.variables.index(key), len(joint.variables) - 1)
+        for other in joint.variables:
+            if other != key:
+                index = chosen[other].expand(1, *logits.shape[1:])
+                logits = logits.gather(0, index).squeeze(0)
+        chosen[key] = choose(logits)
+    return {v.name: _look_up(v.support, chosen[key]) for key, v in variables.items()}
+
+
+def _look_up(support: Tensor, index: Tensor) -> Tensor:
+    return support.index_select(0, index.flatten()).reshape(index.shape + support.shape[1:])
+
+
+def _own_dim(site: Message) -> int | None:
+    return None if site["is_observed"] else own_enumerated_dim(site)
+
+
+def _plates(site: Message) -> Plates:
+    return frozenset((f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
+
+
+def _variable(site: Message, nesting: int) -> _Variable:
+    shape, plates = site["fn"].batch_shape, _plates(site)
+    undeclared = set(range(-min(nesting, len(shape)), 0)) - {dim for _, dim in plates}
+    if any(shape[dim] > 1 for dim in undeclared):
+        raise ValueError(
+            f"The enumerated site {site['name']!r} has a batch dimension that no plate declares, "
+            "so its posterior cannot be drawn. Put it in a `pyro.plate`."
+        )
+    return _Variable(site["name"], site["value"].reshape(-1, *site["fn"].event_shape), plates)
+
+
+def _factor(site: Message, nesting: int) -> _Factor:
+    """As in `TraceEnum_ELBO`: no scale applies, and no mask to an enumerated site's own prior."""
+    log_prob, own_dim = site["fn"].log_prob(site["value"]), _own_dim(site)
+    if own_dim is None:
+        log_prob = scale_and_mask(log_prob, mask=site["mask"])
+    if between := get_provenance(log_prob):
+        raise ValueError(
+            f"The site {min(between)!r} lies between an enumerated site and {site['name']!r}, and "
+            "has no value, so the enumerated site's posterior is unknown. Observe it, enumerate "
+            "it, or give it to the guide."
+        )
+    if own_dim is not None:
+        log_prob = torch.broadcast_tensors(log_prob, log_prob.new_empty(site["fn"].batch_shape))[0]
+    log_prob = log_prob[(None,) * (nesting - log_prob.dim())]
+    outer = range(-log_prob.dim(), -nesting)
+    dims = [dim for dim in outer if log_prob.shape[dim] > 1 or dim == own_dim]
+    dims.sort(key=enumerated_dims(site).__getitem__)
+    log_prob = log_prob.movedim(dims, list(range(len(dims))))
+    shape = log_prob.shape[: len(dims)] + log_prob.shape[log_prob.dim() - nesting :]
+    keys = tuple(enumerated_dims(site)[dim] for dim in dims)
+    return _Factor(log_prob.reshape(shape), keys, _plates(site))
+
+
+def _eliminate(variables: dict[int, _Variable], factors: list[_Factor]) -> list[tuple[int, _Factor]]:
+    """Sum out each variable in turn. Gives its joint density with those that were still left."""
+    # Inner plates go first, and then later sites, so that a chain or a tree stays small.
+    order = sorted(variables, key=lambda key: (len(variables[key].plates), key), reverse=True)
+    rank = {key: position for position, key in enumerate(order)}
+    waiting: dict[int, list[_Factor]] = defaultdict(list)
+
+    def file(factor: _Factor) -> None:
+        if factor.variables:
+            waiting[min(factor.variables, key=rank.__getitem__)].append(factor)
+
+    for factor in factors:
+        file(factor)
+    joints = []
+    for key in order:
+        parts, (name, _, plates) = waiting.pop(key), variables[key]
+        keys = tuple(sorted({other for part in parts for other in part.variables}))
+        is_tree = all(variables[other].plates <= plates for other in keys)
+        if not (is_tree and all(plates <= part.plates for part in parts)):
+            raise ValueError(
+                f"The enumerated site {name!r} affects a site outside its plates, or together with "
+                "a site of other plates, so its posterior cannot be drawn. Give it to the guide."
+            )
+        joint = reduce(torch.add, (_aligned(part, keys, plates) for part in parts))
+        joints.append((key, _Factor(joint, keys, plates)))
+        if others := tuple(other for other in keys if other != key):
+            message = joint.logsumexp(keys.index(key))
+            # Only differences matter, and along a chain a growing total would round them away.
+            peak = message.amax(list(range(len(others))), keepdim=True)
+            file(_Factor(message - peak, others, plates))
+    return joints
+
+
+def _aligned(factor: _Factor, keys: tuple[int, ...], plates: Plates) -> Tensor:
+    """Its log-density with a dimension for each of `keys`, and summed over any other plates."""
+    log_prob, kept = factor.log_prob, {dim for _, dim in plates}
+    inner = range(len(factor.variables) - log_prob.dim(), 0)
+    if summed := [dim for dim in inner if dim not in kept and log_prob.shape[dim] != 1]:
+        log_prob = log_prob.sum(summed, keepdim=True)
+    return log_prob[tuple(slice(None) if key in factor.variables else None for key in keys)]
