@@ -124,7 +124,12 @@ class Swaps:
             self._fields(module)[BUFFERS][name] = value
 
     def _answer(
-        self, module: nn.Module, name: str, value: Tensor, original: Tensor | None, is_property: bool = False
+        self,
+        module: nn.Module,
+        name: str,
+        value: Tensor,
+        original: Tensor | None,
+        is_property: bool = False,
     ) -> None:
         fields = self._fields(module)
         is_first = _ANSWERS not in fields

@@ -117,7 +117,9 @@ class Overrides:
                 covered.update({id(t): key for t in (*recipe.parameters(), *recipe.buffers())})
         return covered
 
-    def _choose(self, key: str, value: Tensor, original: Tensor, constraint: Constraint | None) -> None:
+    def _choose(
+        self, key: str, value: Tensor, original: Tensor, constraint: Constraint | None
+    ) -> None:
         """Note that `value` replaces `original`. It is constrained if `constraint` is given."""
         if nn.parameter.is_lazy(original):
             raise keys.lazy_error(f"The lazy layer of {key!r}")
@@ -177,14 +179,18 @@ class Overrides:
                 self._choose(key, value, sites[name], rule if name == key else None)
                 self._used.add(key)
 
-    def answer(self, name: str, init: InitialValue | None, constraint: Constraint | None) -> Tensor | None:
+    def answer(
+        self, name: str, init: InitialValue | None, constraint: Constraint | None
+    ) -> Tensor | None:
         """The value of a param site, or None to leave it to the store."""
         if (match := self._unindexed) is not None:
             self._unindexed = None
             for key, original in match.originals.items():
                 self._chosen[id(original)] = key, self._params[key], None
                 self._originals[id(self._params[key])] = original
-        if isinstance(init, Tensor) and id(init) in self._originals:  # `pyro.module` passes on what we put into a module.
+        if (
+            isinstance(init, Tensor) and id(init) in self._originals
+        ):  # `pyro.module` passes on what we put into a module.
             return site_value(init, self._originals[id(init)])
         stored = upstream.stored_params().get(name)
         constraint = upstream.stored_constraints().get(name, constraint) or constraints.real
@@ -202,7 +208,9 @@ class Overrides:
         self._sites_seen.add(name)
         return None
 
-    def _meet(self, key: str, name: str, like: InitialValue | None, constraint: Constraint, is_raw: bool) -> None:
+    def _meet(
+        self, key: str, name: str, like: InitialValue | None, constraint: Constraint, is_raw: bool
+    ) -> None:
         """Check a key against its param statement, and hand it to the module that holds it."""
         self._used.add(key)
         if callable(like):

@@ -86,7 +86,10 @@ class _LayeredStore(ParamStoreDict):
             store_param(name, transform_to(constraint).inv(new_constrained_value), constraint)
 
     def setdefault(
-        self, name: str, init_constrained_value: InitialValue, constraint: Constraint = constraints.real
+        self,
+        name: str,
+        init_constrained_value: InitialValue,
+        constraint: Constraint = constraints.real,
     ) -> Tensor:
         value = _answer(name, init_constrained_value, constraint)
         if value is None:

@@ -53,8 +53,12 @@ def _vmap(
         set_vmap_warnings(True)
 
 
+def _passes(tensor: Tensor, check: Check) -> Tensor:
+    return tensor.isfinite() if check.expected is None else tensor.eq(check.expected)
+
+
 def _hold(checks: Iterable[Check], results: Mapping[Value, Tensor]) -> bool:
-    return all(results[check.value].eq(check.expected).all() for check in checks)
+    return all(_passes(results[check.value], check).all() for check in checks)
 
 
 class Batched:
@@ -97,8 +101,6 @@ class Batched:
         self._last_reader |= dict.fromkeys(self._results)
         sizes = [v.size for v in _new_values(self._operations) if v.memory in varying]
         self.block_size = block_size(sum(sizes))
-        # A block that branches is redone in Python, so a likely branch is best found in a small one.
-        self.first_block_size = min(self.block_size, 16 if self.may_branch else MOST_DRAWS)
 
     def is_possible(self, inputs: list[Tensor], feeds: Mapping[int, Tensor]) -> bool:
         """Not if a draw restores random state, depends on strides, or has what vmap lacks."""
@@ -118,15 +120,21 @@ class Batched:
 
     def run(
         self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int
-    ) -> dict[Value, Tensor] | None:
-        """Each feed and result has `count` rows. None if in a draw Python would go another way."""
+    ) -> tuple[dict[Value, Tensor], int] | None:
+        """Make `count` draws, one to a row of each feed and result. None if an operator raises.
+
+        Also says how many come before the first in which Python would go another way.
+        """
         try:
             results = self._results_of(inputs, feeds, count)
         except (RuntimeError, IndexError):
             if self.may_branch or self._graph.device.type == "cpu":
                 return None  # Python may avoid this error, or catch it.
             raise  # In Python, an accelerator would assert.
-        return results if _hold(self._checks, results) else None
+        if _hold(self._checks, results):
+            return results, count
+        passed = (_passes(results[c.value], c).reshape(count, -1).all(1) for c in self._checks)
+        return results, min([*flags.tolist(), False].index(False) for flags in passed)
 
     def noise(
         self, inputs: list[Tensor], feeds: Mapping[int, Tensor], count: int
@@ -136,13 +144,13 @@ class Batched:
         An operator that the run leaves out has None.
         """
         drawn: list[Value] = []
-        expected = {check.value: check.expected for check in self._checks}
+        checks = {check.value: check for check in self._checks}
 
         def one_draw(token: Tensor, rows: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
             tensors, found = self._inputs_of(inputs, rows), []
 
             def passes(values: Iterable[Value]) -> Tensor:
-                holds = (tensors[v].eq(expected[v]).all().cpu() for v in values if v in expected)
+                holds = (_passes(tensors[v], checks[v]).all().cpu() for v in values if v in checks)
                 return reduce(torch.logical_and, holds, torch.tensor(True, device="cpu"))
 
             is_on_path = passes(self._graph.inputs)
@@ -181,7 +189,11 @@ class Batched:
         return dict(zip(self._results, results))
 
     def _apply(
-        self, op: Operation, tensors: dict[Value, Tensor], token: Tensor, sanitize: ArgumentSanitizer
+        self,
+        op: Operation,
+        tensors: dict[Value, Tensor],
+        token: Tensor,
+        sanitize: ArgumentSanitizer,
     ) -> None:
         def for_each_draw(tensor: Tensor) -> Tensor:
             return token.new_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

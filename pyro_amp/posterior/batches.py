@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+Column = Tensor | np.ndarray | list | tuple  # Or what has their `shape`, as a table does.
+
 
 class Places(NamedTuple):
     """The indices of a batch's rows among `size` rows."""
@@ -88,18 +90,19 @@ def _map(function: Callable, first: Any, *others: Any) -> Any:
         (result := copy.copy(first)).update(mapped)
         return result
     if dataclasses.is_dataclass(first) or isinstance(first, SimpleNamespace):
-        result = copy.copy(first)
-        for key in vars(first) if hasattr(first, "__dict__") else first.__slots__:
+        record = copy.copy(first)
+        is_plain = isinstance(first, SimpleNamespace)
+        for key in vars(first) if is_plain else [f.name for f in dataclasses.fields(first)]:
             parts = (getattr(batch, key) for batch in (first, *others))
-            object.__setattr__(result, key, _map(function, *parts))
-        return result
+            object.__setattr__(record, key, _map(function, *parts))
+        return record
     if isinstance(first, list | tuple) and not _is_column(first):
         items = [_map(function, *parts) for parts in zip(first, *others, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
     return function(first, *others)
 
 
-def _shape(leaf: Any) -> tuple[int, ...]:
+def _shape(leaf: Column) -> tuple[int, ...]:
     if not _is_column(leaf):
         return ()
     return (len(leaf),) if isinstance(leaf, list | tuple) else tuple(leaf.shape)
@@ -117,7 +120,7 @@ def take(args: tuple, rows: list[int]) -> tuple:
     """A batch with these rows of `args`."""
     count = row_count(args)
 
-    def cut(leaf: Any) -> Any:
+    def cut(leaf: Column) -> Column:
         if count not in (shape := _shape(leaf)):
             return leaf
         if isinstance(leaf, list | tuple):
@@ -133,14 +136,14 @@ def merge(first: tuple, second: tuple) -> tuple | None:
     """A batch with the rows of both, or None if they differ in more than their rows."""
     counts = row_count(first), row_count(second)
 
-    def join(one: Any, other: Any) -> Any:
+    def join(one: Column, other: Column) -> Column:
         sizes = list(zip(_shape(one), _shape(other), strict=True))
         if counts not in sizes:
             if one is not other and not np.array_equal(one, other):
                 raise ValueError
             return one
         if isinstance(one, list | tuple):
-            return one + other
+            return type(one)([*one, *other])
         if not isinstance(one, Tensor | np.ndarray):
             raise TypeError
         concatenate: Callable = torch.cat if isinstance(one, Tensor) else np.concatenate

@@ -6,33 +6,38 @@ that part of the first. Any other site depends on which rows share a batch.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, cast
 
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from torch import Tensor
+from torch.distributions import Distribution, Independent
 
 from pyro_amp._internal.sandbox import Sandbox
-from pyro_amp.posterior.draw import Draw, Values, plate_sites
+from pyro_amp.posterior.draw import Draw, Values
 from pyro_amp.posterior.noise import Noise, NoiseHook
+from pyro_amp.posterior.sites import Site, plate_sites
 
 # For each site that can be joined: the dimension of its rows, from the right, or None if global.
 RowDims = dict[str, int | None]
+_Key = tuple[str, int]  # A place in the program, and how much noise has been drawn there.
+_TOLERANCE = 1e-4
 
 
 class Part(NamedTuple):
-    """Which of a batch's `count` rows another batch has."""
+    """Which of a batch's `total` rows another batch has."""
 
     rows: list[int]
-    count: int
+    total: int
 
     def dim(self, whole: Tensor, part: Tensor) -> int | None:
         """The dimension in which these two differ as the batches do, if it is the only one."""
         pairs = list(zip(whole.shape, part.shape))
         dims = [dim for dim in range(-len(pairs), 0) if pairs[dim][0] != pairs[dim][1]]
         is_single = whole.dim() == part.dim() and len(dims) == 1
-        return dims[0] if is_single and pairs[dims[0]] == (self.count, len(self.rows)) else None
+        return dims[0] if is_single and pairs[dims[0]] == (self.total, len(self.rows)) else None
 
     def of(self, whole: Tensor, like: Tensor) -> Tensor | None:
         """What of `whole` stands for the same rows as `like`, if their shapes allow it."""
@@ -48,10 +53,17 @@ class Part(NamedTuple):
             return False
         if not (expected.is_floating_point() and expected.dtype is part.dtype):
             return bool((expected == part).all())
-        tolerance = max(torch.finfo(part.dtype).eps, torch.finfo(torch.float32).eps) ** 0.7
-        size = float(expected.abs().where(expected.isfinite() & (expected != 0), torch.nan).nanmedian())
-        atol = 0.0 if size != size else tolerance * size
+        tolerance = max(_TOLERANCE, 8 * torch.finfo(part.dtype).eps)
+        sizes = expected[expected.isfinite() & (expected != 0)].abs()
+        atol = tolerance * float(sizes.median()) if len(sizes) else 0.0
         return part.allclose(expected, rtol=tolerance, atol=atol, equal_nan=True)
+
+
+def _densities(fn: Distribution, value: Tensor) -> Tensor:
+    """The log-density of each element, as far as they are independent."""
+    while isinstance(fn, Independent):
+        fn = fn.base_dist
+    return fn.log_prob(value)
 
 
 class Experiment(Messenger):
@@ -65,9 +77,10 @@ class Experiment(Messenger):
     def __init__(self, draw: Draw, earlier: "tuple[Experiment, Part] | None" = None) -> None:
         self._earlier = earlier
         # Noise is filed under the site before it, so a loop that runs longer upsets no other site.
-        self._noise: dict[tuple[str, int], Noise] = {}
+        self.noise: dict[_Key, Noise] = {}
+        self.samples: dict[_Key, tuple[Distribution, Tensor]] = {}
         self._counts: dict[str, int] = {}
-        self._place, self._batch_shape = "", torch.Size()
+        self._place, self._count_before, self._batch_shape = "", 0, torch.Size()
         with Sandbox(buffers="statistics"), self, NoiseHook(self._on_noise):
             traces = draw.first({})[1]
         self.values: Values = draw.values_of(traces)
@@ -84,17 +97,35 @@ class Experiment(Messenger):
             if whole is not None and value is not None and part.agrees(whole, value)
         }
 
-    def _pyro_sample(self, msg: Message) -> None:
+    def _pyro_sample(self, msg: Site) -> None:
         self._place = f"at {msg['name']}"
+        self._count_before = self._counts.get(self._place, 0)
         self._batch_shape = getattr(msg["fn"], "batch_shape", torch.Size())
 
-    def _pyro_post_sample(self, msg: Message) -> None:
+    def _pyro_post_sample(self, msg: Site) -> None:
+        has_drawn, fn = self._counts.get(self._place, 0) > self._count_before, msg["fn"]
+        key = self._place, self._count_before
         self._place, self._batch_shape = f"after {msg['name']}", torch.Size()
+        if has_drawn and isinstance(fn, Distribution) and not fn.has_enumerate_support:
+            self.samples[key] = fn, msg["value"]
+            msg["value"] = self._as_before(key, fn, msg["value"])
+
+    def _as_before(self, key: _Key, fn: Distribution, value: Tensor) -> Tensor:
+        """The earlier value if its density is unchanged: a rejection sampler shares out noise."""
+        if self._earlier is None or key not in self._earlier[0].samples:
+            return value
+        (old_fn, old), part = self._earlier[0].samples[key], self._earlier[1]
+        if part.agrees(old, value) or (expected := part.of(old, value)) is None:
+            return value
+        with suppress(NotImplementedError, ValueError):  # No density, or another support.
+            if part.agrees(_densities(old_fn, old), _densities(fn, expected)):
+                return expected
+        return value
 
     def _pyro_post_choice(self, msg: Message) -> None:
-        """An enumerated site whose posterior changed gets another value, however sure it is."""
-        logits = msg["args"][0]
-        expected, is_same = self._file(Noise(msg["value"], [logits]), "choice")
+        """Give an enumerated site another value if its posterior changed, however sure that is."""
+        logits, value = msg["args"][0], cast(Tensor, msg["value"])
+        expected, is_same = self._file(Noise(value, [logits]), "choice")
         if expected is not None:
             msg["value"] = expected if is_same else (expected + 1) % len(logits)
 
@@ -117,10 +148,10 @@ class Experiment(Messenger):
         self._counts[place] = count = self._counts.get(place, 0) + 1
         if self._earlier is None:
             copies = [tensor.clone() for tensor in noise.parameters]
-            self._noise[place, count] = Noise(noise.value.clone(), copies)
+            self.noise[place, count] = Noise(noise.value.clone(), copies)
             return None, False
         earlier, part = self._earlier
-        if (old := earlier._noise.get((place, count))) is None:  # noqa: SLF001
+        if (old := earlier.noise.get((place, count))) is None:
             return None, False
         is_same = all(map(part.agrees, old.parameters, noise.parameters))
         return part.of(old.value, noise.value), is_same

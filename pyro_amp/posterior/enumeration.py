@@ -12,16 +12,17 @@ from typing import NamedTuple
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.ops.provenance import get_provenance
-from pyro.poutine.runtime import Message, effectful
+from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_amp._internal._upstream import enumerated_dims, own_enumerated_dim
+from pyro_amp.posterior.sites import Site, plates_by_dim
 
 Plates = frozenset[tuple[str, int]]  # The name and dimension of each.
 
 
 class _Factor(NamedTuple):
-    """A log-density with a dimension for each of `variables`, by rising id, and then the plates'."""
+    """A log-density with a dimension for each of `variables`, by rising id, then for plates."""
 
     log_prob: Tensor
     variables: tuple[int, ...]
@@ -47,7 +48,7 @@ def choose(logits: Tensor) -> Tensor:
     return (cumulative[:-1] <= threshold * cumulative[-1]).sum(0)
 
 
-def posterior_values(sites: Iterable[Message], nesting: int) -> dict[str, Tensor]:
+def posterior_values(sites: Iterable[Site], nesting: int) -> dict[str, Tensor]:
     """A draw of the enumerated ones among `sites`, given the values of all the others.
 
     `nesting` is the number of dimensions to the right of the enumerated ones.
@@ -73,15 +74,15 @@ def _look_up(support: Tensor, index: Tensor) -> Tensor:
     return support.index_select(0, index.flatten()).reshape(index.shape + support.shape[1:])
 
 
-def _own_dim(site: Message) -> int | None:
+def _own_dim(site: Site) -> int | None:
     return None if site["is_observed"] else own_enumerated_dim(site)
 
 
-def _plates(site: Message) -> Plates:
-    return frozenset((f.name, f.dim) for f in site["cond_indep_stack"] if f.dim is not None)
+def _plates(site: Site) -> Plates:
+    return frozenset((frame.name, dim) for dim, frame in plates_by_dim(site).items())
 
 
-def _variable(site: Message, nesting: int) -> _Variable:
+def _variable(site: Site, nesting: int) -> _Variable:
     shape, plates = site["fn"].batch_shape, _plates(site)
     undeclared = set(range(-min(nesting, len(shape)), 0)) - {dim for _, dim in plates}
     if any(shape[dim] > 1 for dim in undeclared):
@@ -92,8 +93,8 @@ def _variable(site: Message, nesting: int) -> _Variable:
     return _Variable(site["name"], site["value"].reshape(-1, *site["fn"].event_shape), plates)
 
 
-def _factor(site: Message, nesting: int) -> _Factor:
-    """As in `TraceEnum_ELBO`: no scale applies, and no mask to an enumerated site's own prior."""
+def _factor(site: Site, nesting: int) -> _Factor:
+    """A site's log-density. As in `TraceEnum_ELBO`, it has no scale, and a prior has no mask."""
     log_prob, own_dim = site["fn"].log_prob(site["value"]), _own_dim(site)
     if own_dim is None:
         log_prob = scale_and_mask(log_prob, mask=site["mask"])
@@ -115,7 +116,9 @@ def _factor(site: Message, nesting: int) -> _Factor:
     return _Factor(log_prob.reshape(shape), keys, _plates(site))
 
 
-def _eliminate(variables: dict[int, _Variable], factors: list[_Factor]) -> list[tuple[int, _Factor]]:
+def _eliminate(
+    variables: dict[int, _Variable], factors: list[_Factor]
+) -> list[tuple[int, _Factor]]:
     """Sum out each variable in turn. Gives its joint density with those that were still left."""
     # Inner plates go first, and then later sites, so that a chain or a tree stays small.
     order = sorted(variables, key=lambda key: (len(variables[key].plates), key), reverse=True)

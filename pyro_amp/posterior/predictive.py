@@ -9,8 +9,9 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_leaves, tree_map_only
-from pyro_amp.posterior.draw import Draw, Traces, Values, is_data, sample_sites
+from pyro_amp.posterior.draw import Draw, Traces, Values
 from pyro_amp.posterior.sampler import Compile, Sampler
+from pyro_amp.posterior.sites import is_data, plates_by_dim, sample_sites
 
 if TYPE_CHECKING:
     from xarray import Dataset  # type: ignore[import-not-found, unused-ignore]
@@ -52,8 +53,7 @@ class Predictive(pyro.infer.Predictive):
         """The draws of each site, one to a row. The arguments go to the model and the guide."""
         trace, draws = self._draws(args, kwargs)
         sites = sample_sites(trace)
-        frames = [frame for site in sites.values() for frame in site["cond_indep_stack"]]
-        nesting = max((-frame.dim for frame in frames if frame.vectorized), default=0)
+        nesting = max((-dim for site in sites.values() for dim in plates_by_dim(site)), default=0)
         for name in draws.keys() & sites.keys():
             padding = (None,) * (nesting - len(sites[name]["fn"].batch_shape))
             draws[name] = draws[name][:, *padding]
@@ -72,7 +72,7 @@ class Predictive(pyro.infer.Predictive):
             if name in draws and not is_data(site):
                 arrays[name], shape = draws[name][None].cpu().numpy(), draws[name].shape[1:]
                 batch_dims = len(site["fn"].batch_shape)
-                plates = {batch_dims + f.dim: f for f in site["cond_indep_stack"] if f.vectorized}
+                plates = {batch_dims + dim: frame for dim, frame in plates_by_dim(site).items()}
                 dims[name] = [
                     plates[i].name if i in plates and plates[i].size == size else f"{name}_dim_{i}"
                     for i, size in enumerate(shape)
@@ -93,7 +93,9 @@ class Predictive(pyro.infer.Predictive):
             examples = {k: v for k, v in examples.items() if k not in given}
         draws: Values = {}
         start = 0
-        for block in self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ():
+        for block in (
+            self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ()
+        ):
             for name, part in block.items():
                 if name not in draws:
                     draws[name] = part.new_empty(self.num_samples, *part.shape[1:])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from pyro_amp.posterior.draw import Draw, Values
 from pyro_amp.posterior.noise import replaying
 from pyro_amp.posterior.validation import is_caught, values_and_verdicts
 
+T = TypeVar("T")
 Compile = bool | Literal["auto", "strict"]
 # Recording takes about as long as the first of these many eager draws. It may prove useless, so
 # for fewer than the second it is risked only on a draw that makes few calls of torch.
@@ -41,8 +42,8 @@ class _CallCounter(TorchFunctionMode):
     calls = 0
 
     def __torch_function__(
-        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+        self, func: Callable[..., T], types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> T:
         self.calls += 1
         return func(*args, **(kwargs or {}))
 
@@ -90,7 +91,9 @@ class Sampler:
         wanted = job.pick(values)
         is_caught = partial(self._catches, program, job)
         caught = [value for blocks, value in verdicts if program.can_repeat and is_caught(blocks)]
-        batched = Batched(program.graph, [*wanted.values()], [v for _, v in verdicts], caught, feeds)
+        batched = Batched(
+            program.graph, [*wanted.values()], [v for _, v in verdicts], caught, feeds
+        )
         if program.can_repeat and batched.is_possible(inputs, feeds):
             yield from self._batched(job, batched, inputs, feeds, wanted)
         elif not batched.may_branch or self.compile == "strict":
@@ -106,18 +109,23 @@ class Sampler:
         feeds: Mapping[int, Tensor],
         wanted: Mapping[str, Value],
     ) -> Iterator[Values]:
-        """Blocks up to and including the first in which Python would go another way."""
-        size = batched.first_block_size
-        while count := min(size, job.remaining):
+        """The draws up to and including the first in which Python would go another way."""
+        while job.remaining:
+            # A branch may cost its whole block, so blocks grow with what they have gained.
+            most = 16 + 4 * job.done if batched.may_branch else job.remaining
+            count = min(batched.block_size, job.remaining, most)
             rows = {position: feed[job.done : job.done + count] for position, feed in feeds.items()}
             start = random_state.torch_state()
-            if (results := batched.run(inputs, rows, count)) is None:
-                # On new noise, the rare way that spoilt this block would be missing from the draws.
+            results, good = batched.run(inputs, rows, count) or ({}, 0)
+            if good:
+                job.done += good
+                yield {name: results[value][:good] for name, value in wanted.items()}
+            if good < count:
+                # On new noise, the rare way that this block took would be missing from the draws.
                 random_state.set_torch_state(start)
-                yield from job.stacked(map(job.redo, batched.noise(inputs, rows, count)))
+                noise = batched.noise(inputs, rows, count)
+                yield from job.stacked(map(job.redo, noise[good : good + 1] if results else noise))
                 return
-            job.done, size = job.done + count, batched.block_size
-            yield {name: results[value] for name, value in wanted.items()}
             del results  # Before the next block is made.
 
     def _replayed(self, job: "_Job") -> Iterator[Values]:

@@ -79,7 +79,9 @@ class RunningStatistics:
         # Integers count from an origin, where even float64 would round them.
         is_integer = like.dtype in (torch.int32, torch.int64)
         self._origin = like.long().where(like.long().abs() > 2**50, 0) if is_integer else None
-        like = like.to(torch.float64 if is_integer or like.dtype is torch.float64 else torch.float32)
+        like = like.to(
+            torch.float64 if is_integer or like.dtype is torch.float64 else torch.float32
+        )
         self._buffer = like.new_empty(min(count, BUFFERED_DRAWS), len(like))
         self._windows = [_Window(level, count, like) for level in levels]
         self._mean = torch.zeros_like(like)

@@ -5,14 +5,21 @@ from collections.abc import Callable, Collection
 
 import torch
 from pyro.poutine import Trace
-from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit.refusal import summary
 from pyro_amp.posterior.batches import Batch, Places, merge, row_count, take
 from pyro_amp.posterior.dependence import Experiment, Part, RowDims
-from pyro_amp.posterior.draw import IS_GIVEN, Draw, plate_sites
+from pyro_amp.posterior.draw import Draw
+from pyro_amp.posterior.sites import (
+    IS_GIVEN,
+    Site,
+    plate_sites,
+    plate_size,
+    plates_by_dim,
+    sample_sites,
+)
 from pyro_amp.posterior.statistics import SiteSummary
 
 _WAYS_OUT = "Leave it out of `sites`, or pass all the data in `args`."
@@ -34,8 +41,8 @@ def refuse_random(plates: dict[str, str], but: Collection[str] = ()) -> None:
         )
 
 
-def _is_random(plate: Message) -> bool:
-    return IS_GIVEN not in plate["infer"] and len(plate["value"]) < plate["fn"].size
+def _is_random(plate: Site) -> bool:
+    return IS_GIVEN not in plate["infer"] and len(plate["value"]) < plate_size(plate)
 
 
 class Whole:
@@ -61,8 +68,8 @@ class Whole:
         """Test that the sites `names` can be joined. Gives those that this batch must summarise."""
         is_first = self._previous is None
         if is_first:
-            self._names = names
-            self._plates_of = {name: _plates_by_dim(trace.nodes[name]) for name in names}
+            self._names, sites = names, sample_sites(trace)
+            self._plates_of = {name: _plate_names(sites[name]) for name in names}
         elif changed := sorted(set(names) ^ set(self._names)):
             raise ValueError(f"The site {changed[0]!r} occurs in only some batches. {_WAYS_OUT}")
         plates = plate_sites(trace)
@@ -112,7 +119,9 @@ class Whole:
         return True
 
     def _learn(self, dims: RowDims, names: list[str], trace: Trace) -> None:
-        refused = [k for k in names if k not in dims or self._dims.setdefault(k, dims[k]) != dims[k]]
+        refused = [
+            k for k in names if k not in dims or self._dims.setdefault(k, dims[k]) != dims[k]
+        ]
         if not refused:
             return
         name, frames = refused[0], trace.nodes[refused[0]]["cond_indep_stack"]
@@ -148,20 +157,22 @@ class Whole:
         if (dim := self._dims.get(name)) is None:
             return parts[0]
         if len({part.mean.movedim(dim, 0).shape[1:] for part in parts}) > 1:
-            raise ValueError(f"The rows of {name!r} have another shape in some batches. {_WAYS_OUT}")
+            raise ValueError(
+                f"The rows of {name!r} have another shape in some batches. {_WAYS_OUT}"
+            )
         joined = SiteSummary(*(torch.cat(each, dim) for each in zip(*parts)))
         if (places := self._places_of(name, dim)) is None:
             return joined
         if [len(p.indices) for p in places] != [part.mean.shape[dim] for part in parts]:
             raise ValueError(
-                f"The loader shuffles, and {name!r} has not one row for each of its items, so their "
-                "order is unknown. Pass a loader that does not shuffle."
+                f"The loader shuffles, and {name!r} has not one row for each of its items, so "
+                "their order is unknown. Pass a loader that does not shuffle."
             )
         indices = _checked_indices(places, name)
         return SiteSummary(*(_scattered(t, dim, indices, places[0].size) for t in joined))
 
     def _places_of(self, name: str, dim: int) -> list[Places] | None:
-        """By its own plate's `subsample=`, or else by the loader, or else by another plate's."""
+        """Where a site's rows go: as its own plate says, or else the loader, or another plate."""
         by_plate = {
             plate: [given[plate] for _, given in self._batches]
             for plate in sorted(self._batch_plates)
@@ -180,13 +191,13 @@ class Whole:
         return next(iter(by_plate.values()), None)
 
 
-def _places(plate: Message) -> Places:
-    return Places(torch.as_tensor(plate["value"]), plate["fn"].size)
+def _places(plate: Site) -> Places:
+    return Places(torch.as_tensor(plate["value"]), plate_size(plate))
 
 
-def _plates_by_dim(site: Message) -> dict[int, str]:
-    frames = site["cond_indep_stack"]
-    return {f.dim - len(site["fn"].event_shape): f.name for f in frames if f.dim is not None}
+def _plate_names(site: Site) -> dict[int, str]:
+    """The names of a site's plates, by the dimension of its value."""
+    return {dim - site["fn"].event_dim: frame.name for dim, frame in plates_by_dim(site).items()}
 
 
 def _checked_indices(places: list[Places], name: str) -> Tensor:
@@ -200,7 +211,7 @@ def _checked_indices(places: list[Places], name: str) -> Tensor:
     if (counts > 1).any():
         raise ValueError(
             f"Two batches give row {int(rows[counts > 1][0])} of {name!r}, or one gives it twice. "
-            "Use a loader that gives each row once, and as `subsample=` the indices in all the data."
+            "Use a loader that gives each row once, and as `subsample=` their indices in the data."
         )
     return indices
 

@@ -6,14 +6,14 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
-from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.posterior.batches import Batch, batches
-from pyro_amp.posterior.draw import Draw, is_data, sample_sites
+from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.sampler import Compile, Sampler
+from pyro_amp.posterior.sites import Site, is_data, sample_sites
 from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
 from pyro_amp.posterior.stitching import Whole, random_plates, refuse_random
 
@@ -112,7 +112,7 @@ def summarize(
     return summary
 
 
-def _chosen(found: dict[str, Message], sites: Collection[str] | None) -> list[str]:
+def _chosen(found: dict[str, Site], sites: Collection[str] | None) -> list[str]:
     if sites is None:
         return [name for name, site in found.items() if not is_data(site)]
     names = [sites] if isinstance(sites, str) else list(sites)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -63,8 +62,12 @@ class _Validations(TorchFunctionMode):
         self._failing = failing
 
     def __torch_function__(
-        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: tuple,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
         if func is not validate_all:
             return func(*args, **(kwargs or {}))
         self.verdicts.append((blocks := _enclosing_blocks(), holds := args[0].all()))

@@ -26,7 +26,9 @@ _KNOWN = {
 }
 
 
-def sample_in_batches(model: "PyroSampleMixin", /, **options: Any) -> dict[str, dict[str, np.ndarray]]:
+def sample_in_batches(
+    model: "PyroSampleMixin", /, **options: Any
+) -> dict[str, dict[str, np.ndarray]]:
     """Stand in for the method that scvi-tools samples a whole data set with."""
     stock = getattr(type(model), upstream.SAMPLE_IN_BATCHES)
     if unknown := sorted(options.keys() - _KNOWN):

@@ -316,7 +316,11 @@ class Counting(nn.Module):
 
     def __init__(self):
         super().__init__()
-        for name, value in {"calls": torch.zeros(()), "last": torch.zeros(2), "cache": None}.items():
+        for name, value in {
+            "calls": torch.zeros(()),
+            "last": torch.zeros(2),
+            "cache": None,
+        }.items():
             self.register_buffer(name, value)
 
     def forward(self, x):

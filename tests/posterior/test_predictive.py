@@ -1,7 +1,9 @@
 """`Predictive` against Pyro's, and against closed forms."""
 
+import contextlib
 import copy
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pyro
@@ -10,42 +12,20 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoNormal
-from scipy import stats
 from torch import nn
 
 from benchmarks import workloads
 from pyro_amp import CompileError, Predictive, PyroAmpWarning, materialize
 from pyro_amp.posterior.batched import Batched
-from tests.helpers import store
+from pyro_amp.posterior.draw import Draw
+from pyro_amp.posterior.sampler import Sampler
+from tests.helpers import exhaustive, store
+from tests.posterior.comparing import smallest_p_value
 from tests.zoo import ZOO, regression, regression_data
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    """The number of draws in each batched run."""
-    counts, run = [], Batched.run
-
-    def counting(self, inputs, feeds, count):
-        results = run(self, inputs, feeds, count)
-        counts.append(count)
-        return results
-
-    monkeypatch.setattr(Batched, "run", counting)
-    return counts
 
 
 def shapes(draws):
     return {name: (value.shape, value.dtype) for name, value in draws.items()}
-
-
-def smallest_p_value(ours, theirs):
-    """Of two-sample tests on each site's first and last element, and on a sum over all sites."""
-    columns = []
-    for draws in (ours, theirs):
-        flat = [draws[name].reshape(len(draws[name]), -1).double() for name in sorted(ours)]
-        ends = torch.cat([site[:, [0, -1]] for site in flat if site.numel()], 1).detach()
-        columns.append(torch.cat([ends, ends.sum(1, keepdim=True)], 1).float().numpy().round(4))
-    return stats.ks_2samp(*columns, method="asymp").pvalue.min()
 
 
 def one_at_a_time(case, count):
@@ -191,7 +171,7 @@ def test_a_branch_on_a_draw_keeps_its_probability():
         pyro.sample("z", dist.Bernoulli(chance if chance < 1 else 0.0))
 
     with pytest.warns(PyroAmpWarning, match="differs from draw to draw"):
-        draws = Predictive(model, num_samples=1000)()
+        draws = Predictive(model, num_samples=1000, compile=True)()
     is_rare = draws["chance"] >= 1
     assert is_rare.float().mean().item() == pytest.approx(1 / 11, abs=0.03)
     assert not draws["z"][is_rare].any()
@@ -260,7 +240,7 @@ def test_numpy_noise_runs_the_eager_way():
         pyro.sample("z", dist.Normal(float(np.random.randn()), 0.001))
 
     with pytest.warns(PyroAmpWarning, match="uncompiled"):
-        assert 0.8 < Predictive(model, num_samples=200)()["z"].std() < 1.2
+        assert 0.8 < Predictive(model, num_samples=200, compile=True)()["z"].std() < 1.2
     with pytest.raises(CompileError):
         Predictive(model, num_samples=200, compile="strict")()
 
@@ -270,16 +250,15 @@ def test_an_outer_handler_is_obeyed():
         pytest.warns(PyroAmpWarning, match="handler"),
         poutine.condition(data={"slope": torch.tensor(3.0)}),
     ):
-        assert (Predictive(chain, num_samples=50)(torch.ones(2))["mean"] == 3).all()
+        assert (Predictive(chain, num_samples=50, compile=True)(torch.ones(2))["mean"] == 3).all()
 
 
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, "auto", True, "strict"])
 def test_an_argument_that_is_invalid_in_a_few_draws_raises(compile):
     def model():
         pyro.sample("y", dist.Normal(0.0, pyro.sample("scale", dist.Normal(2.5, 1.0))))
 
-    message = "test_predictive.py.*outside its support" if compile else "Expected parameter scale"
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="Expected parameter scale"):
         Predictive(model, num_samples=2000, compile=compile)()
 
 
@@ -325,3 +304,138 @@ def test_the_calling_line_is_no_part_of_a_draw():
     first = [predictive()["z"]]
     later = [predictive()["z"] for _ in range(3)]
     assert torch.cat(first + later).unique().numel() == 200
+
+
+def branches():
+    chance = pyro.sample("chance", dist.Uniform(0.0, 1.0))
+    pyro.deterministic("is_rare", torch.tensor(1.0 if chance < 0.01 else 0.0))
+
+
+def branches_on_raw_noise():
+    pyro.deterministic("is_rare", torch.tensor(1.0 if torch.randn(()) < -2.3263 else 0.0))
+
+
+def avoids_an_error():
+    chance = pyro.sample("chance", dist.Uniform(0.0, 1 / 0.99))
+    is_rare = bool(chance > 1)
+    pyro.deterministic("is_rare", is_rare + 0 * torch.bernoulli(0 * chance if is_rare else chance))
+
+
+def catches():
+    scale = pyro.sample("scale", dist.Normal(2.3263, 1.0))
+    try:
+        dist.Normal(0.0, 2 * scale)
+        is_rare = 0.0
+    except ValueError:
+        is_rare = 1.0
+    pyro.deterministic("is_rare", torch.tensor(is_rare))
+
+
+def suppresses():
+    scale, is_rare = pyro.sample("scale", dist.Normal(2.3263, 1.0)), 1.0
+    with contextlib.suppress(ValueError):
+        dist.Normal(0.0, 2 * scale)
+        is_rare = 0.0
+    pyro.deterministic("is_rare", torch.tensor(is_rare))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [branches_on_raw_noise, catches, suppresses, *map(exhaustive, [branches, avoids_an_error])],
+)
+def test_a_rare_way_is_as_frequent_as_in_python(model, batches):
+    """Dropping the block that met it would leave under half as many."""
+    predictive = Predictive(model, num_samples=50, return_sites=["is_rare"])
+    total = sum(predictive()["is_rare"].sum().item() for _ in range(150))
+    assert total == pytest.approx(75, abs=26) and sum(batches) > 1000
+
+
+def test_a_draw_that_changes_state_takes_an_except_clause():
+    norm = nn.BatchNorm1d(1)
+
+    def model():
+        norm(torch.arange(2.0)[:, None])
+        catches()
+
+    draws = Predictive(model, num_samples=600)()
+    assert draws["is_rare"].any() and draws["is_rare"].bool().equal(draws["scale"] < 0)
+
+
+def test_a_rejection_sampler_is_recorded_once():
+    def model():
+        pyro.sample("x", dist.SineBivariateVonMises(*torch.tensor([0.0, 0.0, 1.0, 1.0, 0.3])))
+
+    calls = Mock(wraps=model)
+    draws = Predictive(lambda: calls(), num_samples=60)()
+    assert len(draws["x"].unique(dim=0)) == 60 and calls.call_count < 70
+
+
+def test_auto_is_quiet_and_can_be_turned_off(monkeypatch, batches):
+    def noisy():
+        pyro.sample("z", dist.Normal(float(np.random.randn()), 0.001))
+
+    assert Predictive(noisy, num_samples=100)()["z"].std() > 0.5
+    monkeypatch.setenv("PYRO_AMP_COMPILE", "0")
+    Predictive(chain, num_samples=50)(torch.ones(2))
+    assert not batches
+    Predictive(chain, num_samples=50, compile=True)(torch.ones(2))
+    assert batches == [50]
+
+
+def test_a_long_draw_is_recorded_only_for_many_draws(batches):
+    def model():
+        pyro.deterministic("z", sum(torch.randn(()) for _ in range(600)))
+
+    Predictive(model, num_samples=40)()
+    assert not batches
+    Predictive(model, num_samples=250)()
+    assert batches == [250]
+
+
+def test_draws_of_several_dtypes_are_promoted():
+    def model():
+        pyro.deterministic(
+            "payout", torch.as_tensor(max(pyro.sample("z", dist.Normal(-1, 1.0)), 0))
+        )
+
+    for _ in range(3):
+        draws = Predictive(model, num_samples=300)()
+        assert draws["payout"].equal(draws["z"].clamp(min=0))
+
+
+def test_draws_of_several_shapes_are_refused():
+    def model():
+        pyro.deterministic("some", torch.ones(1 if torch.rand(()) < 0.5 else 3))
+
+    with pytest.raises(ValueError, match="'some' has another shape in some draws"):
+        Predictive(model, num_samples=30)()
+
+
+@pytest.mark.parametrize("count", [3, 60])
+def test_a_result_that_is_no_tensor(count):
+    def model(x):
+        y = chain(x)
+        return {"rows": len(x), "name": "fit", "both": (y, None), "first": y[1].item()}
+
+    draws = Predictive(model, num_samples=count, return_sites=["_RETURN", "y"])(torch.arange(4.0))
+    found = draws.pop("_RETURN")
+    assert list(draws) == ["y"] and (found["rows"], found["name"]) == (4, "fit")
+    assert found["both"][0].equal(draws["y"]) and found["first"].equal(draws["y"][:, 1])
+    with pytest.raises(ValueError, match="returns a Normal"):
+        Predictive(lambda: dist.Normal(0.0, 1.0), num_samples=2, return_sites=["_RETURN"])()
+
+
+def test_extras_are_batched_with_the_draw(batches):
+    def densities(traces):
+        return {"log_p": traces.model.log_prob_sum(), "log_q": traces.guide.log_prob_sum()}
+
+    def model():
+        pyro.sample("z", dist.LogNormal(0.0, 1.0))
+
+    draw, traces = Draw(model, AutoNormal(model), (), {}, densities, needs_densities=True).first({})
+    blocks = list(Sampler("strict").blocks(draw, draw.values_of(traces), 100, {}))
+    block = {name: torch.cat([part[name] for part in blocks]) for name in blocks[0]}
+    loc = store()["AutoNormal.locs.z"].detach()
+    torch.testing.assert_close(block["log_p"], dist.LogNormal(0.0, 1.0).log_prob(block["z"]))
+    torch.testing.assert_close(block["log_q"], dist.LogNormal(loc, 0.1).log_prob(block["z"]))
+    assert sum(batches) == 100

@@ -74,3 +74,13 @@ def test_infinite_and_huge_draws():
     expected = exact.mean(0), exact.std(0), exact.quantile(exact.new_tensor([0.05, 0.95]), 0)
     for ours, theirs in zip((mean, sd, quantiles), expected):
         torch.testing.assert_close(ours.double(), theirs, rtol=1e-4, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("origin", [0, 1_700_000_000, 1_700_000_000 * 10**9])
+def test_large_integers(origin):
+    small = torch.randint(10, (300, 2))
+    mean, sd, quantiles = streamed(origin + small, [1.0], 100)
+    assert sd.tolist() == pytest.approx(small.double().std(0).tolist())
+    assert mean.tolist() == pytest.approx((origin + small.double().mean(0)).tolist(), 1e-15, 1e-5)
+    assert quantiles.tolist() == [[float(origin + 9)] * 2]
+    assert mean.dtype is (torch.float64 if origin else torch.float32)

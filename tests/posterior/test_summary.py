@@ -131,7 +131,7 @@ def random_rows():
         (wide, {"quantiles": (5, 95)}, "from 0 to 1"),
         (wide, {"num_samples": 1}, "at least 2"),
         (wide, {"args": (), "loader": []}, "no batches"),
-        (wide, {"args": (), "loader": [torch.zeros(3)]}, "which plate"),
+        (lambda x: pyro.deterministic("c", x * 1j), {}, "Complex numbers"),
         (random_rows, {"args": ()}, "other rows in each draw"),
     ],
 )
