@@ -66,7 +66,7 @@ class Batched:
 
     Args:
         verdicts: Those of validation. The ones that need no more than `wanted` does are checked.
-        caught: The verdicts that must be checked at any cost, since the model acts on them.
+        is_caught: Whether the model acts on a verdict, which must then be checked at any cost.
         fed: The positions of the inputs that differ from draw to draw.
     """
 
@@ -75,7 +75,7 @@ class Batched:
         graph: Graph,
         wanted: list[Value],
         verdicts: list[Value],
-        caught: list[Value],
+        is_caught: Callable[[Value], bool],
         fed: Collection[int],
     ) -> None:
         self._graph = graph
@@ -83,8 +83,7 @@ class Batched:
         for op in graph.operations:
             if op.is_random or any(value.memory in varying for value in op.operands):
                 varying.update(op.writes, (value.memory for value in op.results))
-        checks = [*graph.checks, *(Check(verdict, True) for verdict in caught)]
-        self.may_branch = any(check.value.memory in varying for check in checks)
+        self.may_branch = any(check.value.memory in varying for check in graph.checks)
         known = set(_new_values(_needed(graph.operations, wanted)))
         costly: set[int] = set()  # The memories that take more than comparing what is known.
         for op in graph.operations:
@@ -92,8 +91,9 @@ class Batched:
             is_costly = any(value.dtype is not torch.bool for value in extra)
             if is_costly or any(value.memory in costly for value in op.operands):
                 costly.update(op.writes, (value.memory for value in op.results))
-        cheap = [v for v in verdicts if v.memory in varying and v.memory not in costly]
-        self._checks = [*checks, *(Check(verdict, True) for verdict in cheap)]
+        verdicts = [v for v in verdicts if v.memory in varying]
+        verdicts = [v for v in verdicts if v.memory not in costly or is_caught(v)]
+        self._checks = [*graph.checks, *(Check(verdict, True) for verdict in verdicts)]
         self._results = [*wanted, *(check.value for check in self._checks)]
         self._operations = _needed(graph.operations, self._results)
         self._written = {memory for op in self._operations for memory in op.writes}

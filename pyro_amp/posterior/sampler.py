@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -89,11 +88,12 @@ class Sampler:
         values, verdicts = program.result(program.graph.outputs)
         feeds = {i: job.given[k] for i, x in enumerate(inputs) for k in first if x is first[k]}
         wanted = job.pick(values)
-        is_caught = partial(self._catches, program, job)
-        caught = [value for blocks, value in verdicts if program.can_repeat and is_caught(blocks)]
-        batched = Batched(
-            program.graph, [*wanted.values()], [v for _, v in verdicts], caught, feeds
-        )
+        blocks_of = {verdict: blocks for blocks, verdict in verdicts}
+
+        def catches(verdict: Value) -> bool:
+            return program.can_repeat and self._catches(program, job, blocks_of[verdict])
+
+        batched = Batched(program.graph, [*wanted.values()], [*blocks_of], catches, feeds)
         if program.can_repeat and batched.is_possible(inputs, feeds):
             yield from self._batched(job, batched, inputs, feeds, wanted)
         elif not batched.may_branch or self.compile == "strict":
@@ -150,7 +150,9 @@ class Sampler:
             cause = "the draws are made inside a Pyro handler"
             self._jit.report(Refusal(cause, "Wrap the model or guide in it instead."))
             return None
-        self._jit(draw, given)
+        # Blocks leave out the validations that are the same in all draws.
+        if not all(holds for _, holds in self._jit(draw, given)[1]):
+            return None
         return self._jit.find(draw, given) if self._jit.status.compiled else None
 
     def _catches(self, program: Program, job: "_Job", blocks: str) -> bool:

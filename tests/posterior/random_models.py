@@ -196,7 +196,7 @@ def programs(draw, in_batches=False):
     return Program(
         guide_kind=kind,
         seed=draw(st.integers(0, 2**20)),
-        size=draw(st.sampled_from([4, 6, 9])),
+        size=draw(st.sampled_from([4, 6, 8, 7])),
         dtype=draw(st.sampled_from(dtypes)),
         global_priors=tuple(draw(st.lists(priors, min_size=1, max_size=2))),
         group_prior=draw(st.none() | priors),

@@ -361,6 +361,19 @@ def test_a_draw_that_changes_state_takes_an_except_clause():
     assert draws["is_rare"].any() and draws["is_rare"].bool().equal(draws["scale"] < 0)
 
 
+def test_an_except_clause_on_the_data_is_taken_anew_in_each_call():
+    def model(scale):
+        shift = 100.0
+        with contextlib.suppress(ValueError):
+            dist.Normal(0.0, scale)
+            shift = -100.0
+        pyro.sample("z", dist.Normal(shift, 1.0))
+
+    predictive = Predictive(model, num_samples=50)
+    for sign in (1, -1, 1, -1):
+        assert (predictive(sign * torch.ones(2))["z"].sign() == -sign).all()
+
+
 def test_a_rejection_sampler_is_recorded_once():
     def model():
         pyro.sample("x", dist.SineBivariateVonMises(*torch.tensor([0.0, 0.0, 1.0, 1.0, 0.3])))

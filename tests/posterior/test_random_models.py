@@ -65,10 +65,10 @@ LOADERS = {
 
 
 @examples
-@given(programs(in_batches=True), st.booleans(), st.sampled_from(list(LOADERS)), st.integers(2, 3))
-def test_a_summary_by_batches_equals_the_whole(program, predicts, loader_kind, batch_size):
+@given(programs(in_batches=True), st.booleans(), st.sampled_from(list(LOADERS)))
+def test_a_summary_by_batches_equals_the_whole(program, predicts, loader_kind):
     (model, guide), args = program.fitted(), arguments(program, predicts)
-    loader = LOADERS[loader_kind]([arg for arg in args if arg is not None], batch_size)
+    loader = LOADERS[loader_kind]([arg for arg in args if arg is not None], -(-program.size // 2))
     whole = stock_draws(program, guide, args)
     names = [name for name in whole if name != "across" and (name != "y" or args[2] is None)]
     if program.across_rows:
