@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from pyro_amp.functional.instances import Swaps
 from pyro_amp.functional.overrides import Overrides
 from pyro_amp.functional.store import layered
 
@@ -18,6 +19,12 @@ def override_params(
     module: Callable, params: Mapping[str, Tensor], *, strict: bool = False
 ) -> Iterator[None]:
     """Within the block, `module` uses `params` in place of its own. See `functional_call`."""
+    with _overridden(module, params, strict):
+        yield
+
+
+@contextmanager
+def _overridden(module: Callable, params: Mapping[str, Tensor], strict: bool) -> Iterator[Swaps]:
     if not callable(module) or not isinstance(params, Mapping):
         raise TypeError(
             "Expected a module or a function, and a dict of tensors by name; got a "
@@ -33,7 +40,7 @@ def override_params(
         if not all(map(attrgetter("requires_grad"), params.values())):
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".* was not registered in the param store because")
-        yield
+        yield overrides.swaps
         overrides.finish()
 
 
@@ -56,5 +63,7 @@ def functional_call(
         args: A tuple of arguments, or else the single argument.
         strict: Demand a value for every parameter and buffer.
     """
-    with override_params(module, params, strict=strict):
+    with _overridden(module, params, strict) as swaps:
+        if isinstance(module, nn.Module):
+            swaps.refuse_other_threads(module)
         return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))

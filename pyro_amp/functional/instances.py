@@ -22,6 +22,7 @@ from pyro_amp.functional.keys import PARAMETRIZED, SAMPLED
 from pyro_amp.functional.store import site_value
 
 _ANSWERS, _THREAD = "_pyro_amp_answers", "_pyro_amp_thread"
+_IN_USE = "Another thread is overriding this module. Give each thread its own copy."
 _set = object.__setattr__
 
 
@@ -77,9 +78,7 @@ class Swaps:
         for module, values in by_module:
             fields = module.__dict__
             if _THREAD in fields and fields[_THREAD] != thread:
-                raise RuntimeError(
-                    "Another thread is overriding this module. Give each thread its own copy."
-                )
+                raise RuntimeError(_IN_USE)
             originals[id(module)] = module, fields, type(module)
             fields = fields | values
             fields[_THREAD], fields[PARAMETERS] = thread, fields[PARAMETERS] | values
@@ -98,6 +97,18 @@ class Swaps:
         """Keep the call from changing those of `module`, even if it gets no override."""
         if module.__dict__[BUFFERS] and not isinstance(module, LazyModuleMixin):
             self._fields(module)
+
+    def refuse_other_threads(self, module: nn.Module) -> None:
+        """Make `module` raise if another thread calls it, which would get this one's values."""
+        forward = module.forward
+
+        def guarded(*args: object, **kwargs: object) -> object:
+            if threading.get_ident() != self.thread:
+                raise RuntimeError(_IN_USE)
+            return forward(*args, **kwargs)
+
+        if not isinstance(module, LazyModuleMixin):
+            self._fields(module)["forward"] = guarded
 
     def put_parameter(
         self, module: nn.Module, name: str, value: Tensor, constrained: Tensor | None = None

@@ -91,8 +91,8 @@ def _map(function: Callable, first: Any, *others: Any) -> Any:
         return result
     if dataclasses.is_dataclass(first) or isinstance(first, SimpleNamespace):
         record = copy.copy(first)
-        is_plain = isinstance(first, SimpleNamespace)
-        for key in vars(first) if is_plain else [f.name for f in dataclasses.fields(first)]:
+        fields = dataclasses.fields(first) if dataclasses.is_dataclass(first) else ()
+        for key in [field.name for field in fields] or vars(first):
             parts = (getattr(batch, key) for batch in (first, *others))
             object.__setattr__(record, key, _map(function, *parts))
         return record

@@ -380,3 +380,21 @@ def test_each_thread_keeps_or_forgets_its_own_parameters():
     go_on.set()
     thread.join()
     assert during == set(store()) == {"made", "moved"} and pyro.param("moved") == 1
+
+
+def test_another_thread_is_not_given_the_overrides_of_a_call():
+    module, errors = nn.Linear(1, 1), []
+
+    def plain_call():
+        with pytest.raises(RuntimeError, match="Another thread") as error:
+            module(torch.ones(1))
+        errors.append(error)
+
+    def meanwhile(*_):
+        hook.remove()
+        (thread := threading.Thread(target=plain_call)).start()
+        thread.join()
+
+    hook = module.register_forward_hook(meanwhile)
+    functional_call(module, {"bias": torch.zeros(1)}, torch.ones(1))
+    assert errors and "forward" not in vars(module)
