@@ -407,7 +407,13 @@ STORE_DICTS = ("_params", "_param_to_name", "_constraints")
 # What `dist.mask(...)` was given, and the key under which enumeration names a site's dimensions.
 mask_of = attrgetter("_mask")
 DIM_TO_SYMBOL = "_dim_to_symbol"
-# What `.to(...)` reaches a dispatch mode as.
-to_copy = _for_recording("ops.aten._to_copy.default")
-# The type of an operator such as `aten.add.Tensor`, for annotations.
-OpOverload = torch._ops.OpOverload
+
+
+def enumerated_dims(site: Any) -> dict[int, int]:
+    """The id of the enumerated site behind each dimension, since `pyro.markov` reuses them."""
+    return site["infer"].get("_dim_to_id", {})
+
+
+def own_enumerated_dim(site: Any) -> int | None:
+    """The dimension along which an enumerated site's value lists its support."""
+    return site["infer"].get("_enumerate_dim")

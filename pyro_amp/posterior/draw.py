@@ -1,108 +1,121 @@
 """One draw from a guide, and from the model given that. The same code runs and is recorded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from pyro import poutine
 from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from pyro_amp._internal._upstream import is_deterministic, validate_all
-from pyro_amp.jit.refusal import user_line
+from pyro_amp._internal._upstream import is_deterministic
+from pyro_amp.posterior.enumeration import posterior_values
+from pyro_amp.posterior.handlers import SetValues, SetValuesToEnumerate
+from pyro_amp.posterior.sites import (
+    Site,
+    is_evidence,
+    is_left_out,
+    plate_sites,
+    sample_sites,
+    up_to_last_evidence,
+    varies_with_enumeration,
+)
 
-# In the `infer` dict of a plate's site: its rows came from the program, and not by chance.
-ROWS_GIVEN = "pyro_amp_rows_given"
+Values = dict[str, Tensor]
+
+
+class Traces(NamedTuple):
+    """Those of one draw."""
+
+    model: Trace
+    guide: Trace | None
 
 
 class Draw(NamedTuple):
-    """A model and a guide, if there is one, with their arguments."""
+    """A model and a guide, if there is one, with their arguments.
+
+    Attributes:
+        extras: Computes more tensors from each draw, which can be asked for by name as sites are.
+            It is recorded with the draw, so it should be the same function in each call.
+        needs_densities: Whether `extras` scores sites. Otherwise they are all masked, which lets
+            a program skip its densities.
+        plate_nesting: Set by `first` if there are enumerated sites to draw from their posterior.
+    """
 
     model: Callable
     guide: Callable | None
     args: tuple
-    kwargs: dict[str, Any]
+    kwargs: dict
+    extras: Callable[[Traces], Values] | None = None
+    needs_densities: bool = False
+    plate_nesting: int | None = None
 
     @torch.no_grad()
-    def trace(self, given: Mapping[str, Tensor]) -> Trace:
-        """The model's trace, with the guide's draws, or else `given`, at their sites."""
-        plates = {}
+    def first(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
+        """Make one draw. Also gives a `Draw` that need not find out again what to enumerate."""
+        guide_trace, plates = None, {}
         if self.guide is not None:
-            guide_trace = self._run(self.guide, _Given({}, {}))
+            guide_trace = self._run(self.guide, SetValues({}, {}))
             drawn = sample_sites(guide_trace)
-            given = {name: site["value"] for name, site in drawn.items()}
+            # A Messenger guide runs the model, whose deterministic sites must be computed anew.
+            is_mixed = isinstance(poutine.unwrap(self.guide), Messenger)
+            given = {k: s["value"] for k, s in drawn.items() if not (is_mixed and s["is_observed"])}
             names = {frame.name for site in drawn.values() for frame in site["cond_indep_stack"]}
-            plates = {name: site for name, site in guide_trace.nodes.items() if name in names}
-        return self._run(self.model, _Given(given, plates))
+            plates = {
+                name: site for name, site in plate_sites(guide_trace).items() if name in names
+            }
+        if (nesting := self.plate_nesting) is None:
+            trace = self._run(self.model, SetValues(given, plates))
+            is_prior = self.guide is None and not given
+            if is_prior or not any(map(is_left_out, up_to_last_evidence(trace))):
+                return self, Traces(trace, guide_trace)
+            sites = [site for site in sample_sites(trace).values() if not is_deterministic(site)]
+            nesting = max(len(site["fn"].batch_shape) for site in sites)
+        trace = self._run(self.model, self._with_enumerated(given, plates, nesting))
+        return self._replace(plate_nesting=nesting), Traces(trace, guide_trace)
+
+    def values(self, given: Mapping[str, Tensor]) -> Values:
+        """Make one draw, with `given` in place of a guide's draws if there is no guide."""
+        return self.values_of(self.first(given)[1])
+
+    @torch.no_grad()
+    def values_of(self, traces: Traces) -> Values:
+        """Those of the model's sample sites, and the extras."""
+        sites = sample_sites(traces.model).items()
+        values = {k: s["value"].detach() for k, s in sites if isinstance(s["value"], Tensor)}
+        return values if self.extras is None else values | self.extras(traces)
 
     def _run(self, function: Callable, handler: Messenger) -> Trace:
-        masked = poutine.mask(function, mask=False)  # Lets a program skip its densities.
-        return poutine.trace(handler(masked)).get_trace(*self.args, **self.kwargs)
+        if not self.needs_densities:
+            function = poutine.mask(function, mask=False)
+        return poutine.trace(handler(function)).get_trace(*self.args, **self.kwargs)
 
-    def values(self, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return values_of(self.trace(given))
-
-    def values_and_validity(self, given: Mapping[str, Tensor]) -> tuple[dict, list]:
-        """Validation gives results here in place of raising, so that a graph can go without it."""
-        with _Validations() as validations:
-            return self.values(given), validations.results
-
-
-def sample_sites(trace: Trace) -> dict[str, Any]:
-    sites = trace.nodes.items()
-    return {
-        k: site for k, site in sites if site["type"] == "sample" and not site_is_subsample(site)
-    }
-
-
-def values_of(trace: Trace) -> dict[str, Tensor]:
-    """Those of the sample sites, and under "_RETURN" the model's result if it is a tensor."""
-    sites = {**sample_sites(trace), "_RETURN": trace.nodes["_RETURN"]}
-    return {k: s["value"].detach() for k, s in sites.items() if isinstance(s["value"], Tensor)}
-
-
-def is_data(site: Any) -> bool:
-    return site["is_observed"] and not is_deterministic(site)
+    def _with_enumerated(
+        self, given: Mapping[str, Tensor], plates: Mapping[str, Site], nesting: int
+    ) -> Messenger:
+        """Draw the enumerated sites, and give a handler that sets them and what they came from."""
+        handler = SetValuesToEnumerate(
+            given, plates, nesting, tracks_gaps=self.plate_nesting is None
+        )
+        enumerated = poutine.enum(handler(self.model), first_available_dim=-1 - nesting)
+        trace = poutine.trace(enumerated).get_trace(*self.args, **self.kwargs)
+        values, scored = dict(given), []
+        for site in up_to_last_evidence(trace):
+            if is_evidence(site) or is_left_out(site):
+                _require_enumerable(site)
+                scored.append(site)
+            elif not varies_with_enumeration(site, nesting):
+                values[site["name"]] = site["value"]
+        values |= posterior_values(scored, nesting)
+        return SetValues(values, plate_sites(trace), keeps_observed=True)
 
 
-class _Given(Messenger):
-    """Sets the values of sites, and the rows of the plates in which a guide drew them."""
-
-    def __init__(self, values: Mapping[str, Tensor], plates: Mapping[str, Any]) -> None:
-        self._values, self._plates = values, plates
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if site_is_subsample(msg):
-            if msg["value"] is not None:
-                msg["infer"][ROWS_GIVEN] = True
-            elif (plate := self._plates.get(msg["name"])) and plate["fn"].size == msg["fn"].size:
-                msg["value"], msg["infer"] = plate["value"], plate["infer"]
-        elif (value := self._values.get(msg["name"])) is not None:
-            fn = msg["fn"]
-            shape = msg["value"].shape if msg["is_observed"] else fn.batch_shape + fn.event_shape
-            # Earlier results of `Predictive` are padded with ones, which `x @ weight` cannot take.
-            is_padded = value.shape != shape and _squeezed(value.shape) == _squeezed(shape)
-            msg["value"] = value.reshape(shape) if is_padded else value
-
-
-def _squeezed(shape: torch.Size) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
-class _Validations(TorchFunctionMode):
-    """Collects what distributions ask of their arguments, each with the user's line."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.results: list[tuple[str | None, Tensor]] = []
-        self._caller = user_line()  # No part of the draw: a result must not depend on it.
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is validate_all:
-            line = user_line()
-            self.results.append((None if line == self._caller else line, args[0].all()))
-            return True
-        return func(*args, **(kwargs or {}))
+def _require_enumerable(site: Site) -> None:
+    is_possible = site["infer"].get("enumerate") == "parallel" and site["fn"].has_enumerate_support
+    if is_left_out(site) and not is_possible:
+        raise ValueError(
+            f"The guide leaves out {site['name']!r}, and its posterior can be drawn only if it has "
+            'a finite support and infer={"enumerate": "parallel"}. Mark it so, or add it to '
+            "the guide."
+        )
