@@ -67,7 +67,6 @@ def main() -> None:
     if options.device != "cpu":
         torch.set_default_device(options.device)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log into the tables.
-    warnings.filterwarnings("ignore", "Layers run in float32")  # The first line says so.
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
     print(describe_machine())
     for name in options.sections or [name for name in SECTIONS if not name.startswith("gpu-")]:

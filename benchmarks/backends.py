@@ -39,7 +39,7 @@ def speed() -> None:
 
 
 def _in_c(function, *args) -> Contender:
-    jit = Jit(function, strict=True)
+    jit = Jit(function, mode="strict")
     with _only(C):
         return Contender(lambda: lambda: jit(*args))
 

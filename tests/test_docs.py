@@ -23,7 +23,7 @@ def snippets(page):
         yield code
 
 
-@pytest.mark.filterwarnings("ignore:Layers run in float32", "ignore:::lightning")
+@pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("page", [p for p in PAGES if any(snippets(p))], ids=lambda page: page.name)
 def test_snippets(page, tmp_path, monkeypatch):
     """Each page is one script, which may use the README's model, guide and data."""

@@ -74,6 +74,7 @@ SCORING_FUNCTIONS = frozenset({"_compute_dice_elbo", "_compute_tmc_estimate", "k
 
 # The handlers now active: a compiled step cannot obey those it was not captured under.
 HANDLER_STACK: list[Any] = _PYRO_STACK
+HANDLER_STACK_NAME = "_PYRO_STACK"
 # What `handler(fn)` returns; pickle cannot rebuild it unaided.
 HandlerWrapper = _bound_partial
 
@@ -110,6 +111,7 @@ INDEX_WRITES = frozenset(
 )
 # The modules through which a call of a tensor's method passes on its way to a function mode.
 FORWARDERS = ("torch.overrides", "torch._tensor")
+# The type of an operator such as `aten.add.Tensor`, for annotations.
 OpOverload = torch._ops.OpOverload
 
 # Without one of these a recording fails, and the step runs eagerly.
@@ -125,8 +127,9 @@ class DispatchMode(_DispatchMode):
         return False  # True would import Dynamo, which takes seconds.
 
 
-# What `.item()`, a distribution's validation and a failed Cholesky reach a dispatch mode as.
+# What `.item()`, `.to()`, a distribution's validation and a failed Cholesky are dispatched as.
 read_scalar = _for_recording("ops.aten._local_scalar_dense.default")
+to_copy = _for_recording("ops.aten._to_copy.default")
 is_all_true = _for_recording("ops.aten._is_all_true.default")
 check_linalg_errors = _for_recording("ops.aten._linalg_check_errors.default")
 pack_sequences = _for_recording("ops.aten._pack_padded_sequence.default")

@@ -1,6 +1,9 @@
 """The state of every global random generator that a model may draw from."""
 
 import random
+import sys
+import threading
+import traceback
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +13,15 @@ from torch import Tensor
 from pyro_amp._internal import accelerator
 
 RandomState = dict[str, Any]  # What `get_state` gives, and checkpoints hold.
+# Packages whose helper threads come with a progress bar, a notebook or a test runner.
+_DRAW_NOTHING = sys.stdlib_module_names | {
+    "IPython",
+    "execnet",
+    "ipykernel",
+    "tornado",
+    "tqdm",
+    "zmq",
+}
 
 
 def torch_state() -> dict[str, Tensor]:
@@ -66,6 +78,23 @@ def seed_torch(value: int) -> None:
 
 
 def seed(value: int) -> None:
+    """Seed the generators that a `Sandbox` would put back."""
     seed_torch(value)
-    random.seed(value)
-    np.random.seed(value % 2**32)
+    if not is_shared():
+        random.seed(value)
+        np.random.seed(value % 2**32)
+
+
+def is_shared() -> bool:
+    """Whether another thread may draw from Python's and NumPy's generators, as a loader's can.
+
+    They must then never be rewound, or it would get the same numbers twice.
+    """
+    if threading.active_count() == 1:
+        return False
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    stacks = (traceback.walk_stack(frame) for frame in frames.values())
+    modules = {frame.f_globals.get("__name__") or "" for stack in stacks for frame, _ in stack}
+    packages = {module.partition(".")[0] for module in modules}
+    return "concurrent" in packages or not packages <= _DRAW_NOTHING

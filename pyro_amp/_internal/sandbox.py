@@ -40,7 +40,7 @@ class Sandbox:
         self._noted_modules: set[nn.Module] = set()
         self._undo_log: list[Callable[[], object]] = []
         self._is_kept = False
-        if random is True:
+        if random is True and not random_state.is_shared():
             self.on_roll_back(random_state.set_state, random_state.get_state())
         elif random:
             self.on_roll_back(random_state.set_torch_state, random_state.torch_state())

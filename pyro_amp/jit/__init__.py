@@ -3,7 +3,7 @@
 from pyro_amp.jit.budget import Mode
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.effects import Effect
-from pyro_amp.jit.function import CompileStatus, Jit, check_mode
+from pyro_amp.jit.function import CompileStatus, Jit, check_mode, is_switched_off
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.program import Feed
 from pyro_amp.jit.recorder import is_recording
@@ -21,4 +21,5 @@ __all__ = [
     "as_on_the_cpu",
     "check_mode",
     "is_recording",
+    "is_switched_off",
 ]

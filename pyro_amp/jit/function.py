@@ -61,6 +61,11 @@ def check_mode(mode: object) -> None:
         raise ValueError(f"compile must be 'auto', False, True or 'strict', not {mode!r}.")
 
 
+def is_switched_off(mode: Mode) -> bool:
+    """Whether the environment forbids compiling. It has a say only over the default."""
+    return mode == "auto" and os.environ.get(SWITCH) == "0"
+
+
 class Jit(Generic[Result]):
     """Gives what `function` would, from a recorded graph wherever its guard holds.
 
@@ -73,6 +78,7 @@ class Jit(Generic[Result]):
             records at once, and raises `CompileError`.
         must_be_finite: Redo eagerly any call whose results are not finite.
         eager: A cheaper stand-in for `function`, for the calls that are not being recorded.
+        first_wait: Unless it is strict, record nothing before so many calls.
     """
 
     def __init__(
@@ -83,12 +89,13 @@ class Jit(Generic[Result]):
         mode: Mode = True,
         must_be_finite: bool = False,
         eager: Callable[..., Result] | None = None,
+        first_wait: int = 0,
     ) -> None:
         self.mode = mode
         self.reason: str | None = "no step has run yet"  # Why the last call was not compiled.
         self.tiers = Tiers(self._warn_once)
         self._function, self._eager, self._host = function, eager or function, host
-        self._must_be_finite = must_be_finite
+        self._must_be_finite, self._first_wait = must_be_finite, first_wait
         self._budget = Budget(self.tiers.runs_of)
         self._capturer = Capturer(function, host, self.tiers, must_be_finite)
         self._programs: list[Program] = []
@@ -241,7 +248,8 @@ class Jit(Generic[Result]):
         if self.mode == "auto" and (refusal := _obstacle_to_the_default(args, tables)):
             return self.report(refusal)
         account = self._budget.account(args)
-        if account.owed or account.waited >= account.wait(self.mode):
+        is_early = self.tiers.calls < self._first_wait and self.mode != "strict"
+        if account.owed or (account.waited >= account.wait(self.mode) and not is_early):
             return self._observe_and_record(args, account)
         if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
             self.report(refusal)
@@ -359,7 +367,7 @@ def _first_row(inputs: list[Tensor], effect: Effect | None) -> list[Tensor]:
 
 
 def _obstacle_to_the_default(args: tuple, tables: tuple[dict, ...]) -> Refusal | None:
-    if os.environ.get(SWITCH) == "0":
+    if is_switched_off("auto"):
         return _SWITCHED_OFF
     values = [*structure.leaves("args", args).values(), *(v for t in tables for v in t.values())]
     return _ON_A_GPU if any(isinstance(v, Tensor) and not v.is_cpu for v in values) else None

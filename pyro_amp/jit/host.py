@@ -23,7 +23,8 @@ class Host(NamedTuple):
     # Machinery, of which only what the user's own lines name is watched.
     is_opaque: Callable[[object], bool] = type(sys).__instancecheck__
     ignored: Collection[str] = ()  # Attributes that mean nothing outside a call.
-    private: Collection[str] = ()  # Attributes that only the library itself looks at.
+    # Whether an object's attribute holds notes that only the library itself looks at.
+    is_scratch: Callable[[object, str], bool] = lambda holder, name: False
     differentiates_later: bool = False  # Whether a `backward` may start from what a call stores.
 
     def snapshot(self, observer: Observer, args: tuple) -> Snapshot:

@@ -49,7 +49,7 @@ class ObservedCall:
         self.operators.follow_random_state()
         self.snapshot = host.snapshot(observer, args)
         self.libraries = LibraryState(observer)
-        changes = sort_changes(self.snapshot, observer, host.private)
+        changes = sort_changes(self.snapshot, observer, host.is_scratch)
         undo_in(self.before, self.snapshot, observer)
         self.is_setting_up = changes.is_setting_up or tables != host.table_ids()
         self.refusal = self.snapshot.unknown or changes.refusal

@@ -185,9 +185,9 @@ class Recorder(upstream.DispatchMode):
             has_failed = self._record(aten.any.default, (args[0],), {})
             self.check(has_failed, bool(has_failed))
             return func(*args, **kwargs)
-        if func is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
-            if self._is_like_a_blank(args[0]):
-                return self._dropout(*args[:2])
+        is_dropout = func is aten.native_dropout.default and args[2] is not False
+        if is_dropout and 0 < args[1] < 1 and self._is_like_a_blank(args[0]):
+            return self._dropout(*args[:2])
         if func in _RANDOM_LIKE:  # Only the shape is needed, so the draw need not wait.
             empty = self._record(aten.empty_like.default, args, kwargs)
             return self._record(_RANDOM_LIKE[func].default, (empty,), {})

@@ -98,7 +98,7 @@ def record(
                 tensor.data = data
             run.arithmetic.recorder = None
             snapshot = host.snapshot(observer, args)
-            changes = sort_changes(snapshot, observer, host.private)
+            changes = sort_changes(snapshot, observer, host.is_scratch)
             undo_in(sandbox, snapshot, observer)
     if refusal := run.recorder.refusal or snapshot.unknown or changes.refusal:
         raise refusal

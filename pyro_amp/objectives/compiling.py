@@ -10,12 +10,18 @@ from types import SimpleNamespace
 import torch
 from pyro.infer import ELBO, Trace_ELBO
 from pyro.infer.util import Dice
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pyro_amp._internal._upstream import BOOKKEEPING, HANDLER_STACK, store_tables
+from pyro_amp._internal._upstream import (
+    BOOKKEEPING,
+    HANDLER_STACK,
+    HANDLER_STACK_NAME,
+    store_tables,
+)
 from pyro_amp._internal.modules import is_opaque
 from pyro_amp.jit import Host, Refusal, is_recording
 from pyro_amp.precision.keep import regions
@@ -26,6 +32,11 @@ _NO_GRADIENTS = Refusal("gradients are off", "Remove no_grad.")
 
 def _is_machinery(value: object) -> bool:
     return is_opaque(value) and not isinstance(value, ELBO | Messenger)
+
+
+def _is_scratch(holder: object, name: str) -> bool:
+    """Guides renew these in each call, for their own use."""
+    return name == "plates" or (name == "trace" and isinstance(holder, GuideMessenger))
 
 
 def _obstacle(needs_gradients: bool = False) -> Refusal | None:
@@ -42,8 +53,8 @@ PYRO = Host(
     tables=store_tables,
     obstacle=_obstacle,
     is_opaque=_is_machinery,
-    ignored=BOOKKEEPING,
-    private={"plates"},  # An autoguide makes its plates anew in each call.
+    ignored={*BOOKKEEPING, HANDLER_STACK_NAME},
+    is_scratch=_is_scratch,
 )
 PYRO_WITH_GRADIENTS = PYRO._replace(obstacle=partial(_obstacle, True))
 

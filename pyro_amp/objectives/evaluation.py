@@ -27,7 +27,9 @@ class CompiledValue(Jit):
     """Compiles `loss`. It shares no graphs or counts with the step, so it cannot change that."""
 
     def __init__(self, evaluate: Callable[[LossCall], Loss], trainers: list[Jit]) -> None:
-        super().__init__(self._value_and_params, compiling.PYRO, must_be_finite=True)
+        super().__init__(
+            self._value_and_params, compiling.PYRO, must_be_finite=True, first_wait=_FEW_CALLS
+        )
         self._evaluate, self._trainers = evaluate, trainers
 
     def value(self, call: LossCall) -> Loss:
@@ -35,10 +37,6 @@ class CompiledValue(Jit):
         if compiling.PYRO.obstacle() or torch.is_inference_mode_enabled():
             return self._evaluate(call)
         self.mode = call.elbo.compile
-        if self.tiers.calls < _FEW_CALLS and self.mode != "strict":
-            self.tiers.calls += 1
-            self.reason = f"the first {_FEW_CALLS} calls of `loss` run eagerly"
-            return self._evaluate(call)
         loss, used = self(call, torch.is_grad_enabled())
         compiling.report_params(used.by_name() if self.reason is None else {})
         return loss

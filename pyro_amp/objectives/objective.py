@@ -55,6 +55,7 @@ class Objective:
             "detached": self._detached,
         }
         self._passes = 0
+        self._picks_float16 = False  # Whether `dtype=None` has met a layer that is fastest in it.
         self._noise: dict[str, Tensor] = {}  # The random state before the last eager pass.
         self._warned: set[str] = set()
 
@@ -76,16 +77,17 @@ class Objective:
         """Compare the graph for this call with an eager step, and change nothing."""
         if call.elbo.compile:
             with without_autocast():
-                is_scaled = _may_use_float16(call)
+                is_scaled = call.elbo.dtype is torch.float16 or self._picks_float16
                 self._jit.check(call, None, self.loss_scale.value if is_scaled else None)
 
     def state_dict(self) -> dict:
         """The counts that decide what is compiled when, and for which back end."""
         others = {name: jit.state_dict() for name, jit in self._others.items()}
-        return {**self._jit.state_dict(), **others}
+        return {**self._jit.state_dict(), **others, "picks_float16": self._picks_float16}
 
     def load_state_dict(self, state: dict) -> None:
         self._jit.load_state_dict(state)
+        self._picks_float16 = state.get("picks_float16", False)
         for name, jit in self._others.items():
             jit.load_state_dict(state.get(name, {}))
 
@@ -107,7 +109,7 @@ class Objective:
         if upstream.any_autocast_enabled():
             with without_autocast():
                 return self.step(call, plate, update_for, most, upcoming)
-        if _may_use_float16(call):
+        if call.elbo.dtype is torch.float16 or (self._picks_float16 and call.elbo.dtype is None):
             return self._step_in_float16(call, plate)
         jit, args = self._jit, (call, plate, None)
         if not call.elbo.compile:
@@ -139,7 +141,7 @@ class Objective:
             return self._separate_pass(call, plate, scale)
         self._noise = random_state.torch_state()
         with ParamCollector() as collector:
-            loss = call.backward(call.policy(), inspect=self._advise)
+            loss = call.backward(call.policy(may_pick_float16=False), inspect=self._advise)
         return StepResult([as_floats(loss)], collector.params, Outcome.UNCHECKED, collector.plates)
 
     def _deliver(self, call: LossCall, result: Pass | StepResult) -> StepResult:
@@ -228,7 +230,8 @@ class Objective:
             warn(message)
 
     def _advise(self, policy: Policy, model_trace: Trace, guide_trace: Trace) -> None:
-        """Warn if low precision is too coarse for a site."""
+        """Note what precision a particle had, and warn if that is too coarse for a site."""
+        self._picks_float16 |= policy.wanted_float16
         if not policy.lowered or is_recording():
             return
         self._passes += 1

@@ -43,10 +43,13 @@ class LossCall(NamedTuple):
         return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)
 
     @contextmanager
-    def surviving_float16(self, dtype: torch.dtype | None = None) -> Iterator[Policy]:
+    def surviving_float16(
+        self, dtype: torch.dtype | None = None, is_allowed: bool = True
+    ) -> Iterator[Policy]:
         """Give a policy, and swallow any error once that has used float16."""
         # Validation would complain of the NaN that follows an overflow, so the policy stops first.
         policy = Policy(dtype) if dtype else self.policy(check_overflow=is_validation_enabled())
+        policy.may_pick_float16 &= is_allowed
         try:
             yield policy
         except Exception:

@@ -124,7 +124,7 @@ def separate_pass(
     stash, picks, loss, found = HookHoldingStash(), RowPicks(), math.inf, []
     with (
         closing(stash),
-        call.surviving_float16(dtype) as policy,
+        call.surviving_float16(dtype, scale is not None) as policy,
         ParamCollector() as collector,
         compiling.recordable(call.elbo),
         picks if call.picks_rows else nullcontext(),

@@ -29,7 +29,9 @@ class StepCounts:
         # Not identity: sending a tensor to another process moves its memory.
         addresses = list(map(Tensor.data_ptr, steps))
         if addresses != self._addresses:
-            if not all(step.is_cpu and step.dtype is torch.float32 for step in steps):
+            if not all(
+                step.is_cpu and step.dtype in (torch.float32, torch.float64) for step in steps
+            ):
                 upstream.foreach_add(steps, one(steps[0].device), alpha=float(count))
                 return
             self._addresses = addresses
@@ -78,10 +80,20 @@ def _fused_adam(options: dict, params: list, grads: list, moments: list, steps: 
     )
 
 
+def _count_dtype() -> torch.dtype:
+    return torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+
+
 def adam(
     options: dict, params: list[Tensor], grads: list[Tensor], states: list[dict], counts: StepCounts
 ) -> bool:
     extra = ("max_exp_avg_sq",) if options["amsgrad"] else ()
+    for param, state in zip(params, states) if not (all(states) or options["fused"]) else ():
+        if not state:  # As torch makes it, whose own `step` would start CUDA for a CPU model.
+            state["step"] = torch.zeros((), device="cpu", dtype=_count_dtype())
+            state.update(
+                {key: torch.zeros_like(param) for key in ("exp_avg", "exp_avg_sq", *extra)}
+            )
     columns = _columns(params, states, "exp_avg", "exp_avg_sq", *extra)
     if columns is None:
         return False

@@ -9,8 +9,9 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_leaves, tree_map_only
+from pyro_amp.jit import Mode
 from pyro_amp.posterior.draw import Draw, Traces, Values
-from pyro_amp.posterior.sampler import Compile, Sampler
+from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.sites import is_data, plates_by_dim, sample_sites
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Predictive(pyro.infer.Predictive):
         return_sites: Collection[str] | None = (),
         parallel: bool = False,
         *,
-        compile: Compile = "auto",
+        compile: Mode = "auto",
     ) -> None:
         super().__init__(model, posterior_samples, guide, num_samples, return_sites, parallel)
         if self.num_samples < 1:

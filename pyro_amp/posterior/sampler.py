@@ -1,16 +1,14 @@
 """Many draws, in blocks, by the fastest way that is right for the model."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import random_state
-from pyro_amp._internal._upstream import HANDLER_STACK
-from pyro_amp.jit import Jit, Refusal
+from pyro_amp.jit import Jit, Mode, Refusal, check_mode, is_switched_off
 from pyro_amp.jit.graph import Value
 from pyro_amp.jit.program import Program
 from pyro_amp.objectives.compiling import PYRO
@@ -20,7 +18,6 @@ from pyro_amp.posterior.noise import replaying
 from pyro_amp.posterior.validation import is_caught, values_and_verdicts
 
 T = TypeVar("T")
-Compile = bool | Literal["auto", "strict"]
 # Recording takes about as long as the first of these many eager draws. It may prove useless, so
 # for fewer than the second it is risked only on a draw that makes few calls of torch.
 FEWEST_DRAWS, PLENTY_OF_DRAWS, FEW_CALLS = 40, 250, 1000
@@ -28,11 +25,6 @@ _BRANCHES = (
     "Python code depends on a value that differs from draw to draw",
     "Use torch.where in place of `if`.",
 )
-
-
-class _QuietJit(Jit):
-    def report(self, refusal: Refusal) -> None:
-        self.reason = str(refusal)
 
 
 class _CallCounter(TorchFunctionMode):
@@ -50,12 +42,10 @@ class _CallCounter(TorchFunctionMode):
 class Sampler:
     """Batches the recorded draw; or replays it draw by draw; or runs the Python each time."""
 
-    def __init__(self, compile: Compile = "auto") -> None:
-        if compile not in (False, True, "auto", "strict"):
-            raise ValueError(f"compile must be 'auto', False, True or 'strict', not {compile!r}.")
+    def __init__(self, compile: Mode = "auto") -> None:
+        check_mode(compile)
         self.compile = compile
-        kind = _QuietJit if compile == "auto" else Jit
-        self._jit = kind(values_and_verdicts, PYRO, strict=compile == "strict")
+        self._jit = Jit(values_and_verdicts, PYRO, mode=compile)
         self._is_caught: dict[tuple[str, str], bool] = {}
 
     def __reduce__(self) -> tuple:
@@ -69,8 +59,7 @@ class Sampler:
         `given` has a row for each draw. Blocks may differ in dtype, as a model's draws may.
         """
         job = _Job(draw, {name: example.shape for name, example in examples.items()}, given, count)
-        is_off = self.compile == "auto" and os.environ.get("PYRO_AMP_COMPILE") == "0"
-        may_record = self.compile and not is_off and count >= FEWEST_DRAWS
+        may_record = self.compile and not is_switched_off(self.compile) and count >= FEWEST_DRAWS
         if may_record and count < PLENTY_OF_DRAWS and self.compile != "strict":
             with _CallCounter() as counter:
                 draw.values(job.row())
@@ -130,7 +119,7 @@ class Sampler:
 
     def _replayed(self, job: "_Job") -> Iterator[Values]:
         """Draws one at a time, until one is invalid or the model keeps needing new graphs."""
-        self._jit.expect(job.remaining)
+        self._jit.tiers.expect(job.remaining)
         most_graphs = self._jit.status.compilations + 1
         for _ in range(job.remaining):
             start = random_state.torch_state()
@@ -146,14 +135,10 @@ class Sampler:
 
     @torch.inference_mode(False)
     def _record(self, draw: Draw, given: Values) -> tuple[Program, list[Tensor]] | None:
-        if HANDLER_STACK:
-            cause = "the draws are made inside a Pyro handler"
-            self._jit.report(Refusal(cause, "Wrap the model or guide in it instead."))
-            return None
         # Blocks leave out the validations that are the same in all draws.
-        if not all(holds for _, holds in self._jit(draw, given)[1]):
+        if (found := self._jit.program_for(draw, given)) is None:
             return None
-        return self._jit.find(draw, given) if self._jit.status.compiled else None
+        return found if all(holds for _, holds in self._jit(draw, given)[1]) else None
 
     def _catches(self, program: Program, job: "_Job", blocks: str) -> bool:
         if blocks and (key := (program.graph.digest, blocks)) not in self._is_caught:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
+from pyro_amp.jit import Mode
 from pyro_amp.posterior.batches import Batch, batches
 from pyro_amp.posterior.draw import Draw
-from pyro_amp.posterior.sampler import Compile, Sampler
+from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.sites import Site, is_data, sample_sites
 from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
 from pyro_amp.posterior.stitching import Whole, random_plates, refuse_random
@@ -72,7 +73,7 @@ def summarize(
     sites: Collection[str] | None = None,
     quantiles: Sequence[float] = (0.05, 0.95),
     loader: Iterable | None = None,
-    compile: Compile = "auto",
+    compile: Mode = "auto",
 ) -> Summary:
     """The posterior's mean, sd and quantiles: `result[site].mean`, `.sd` and `.quantiles`.
 

@@ -80,7 +80,7 @@ class Policy:
     may_pick_float16: bool = field(default_factory=float16_is_possible)
 
     lowered: dict[nn.Module | None, torch.dtype] = field(default_factory=dict)
-    slow_devices: set[torch.device] = field(default_factory=set)
+    wanted_float16: bool = False  # Whether a layer ran in float32 only for want of a loss scale.
     modules: list[nn.Module] = field(default_factory=list)
 
     @property
@@ -210,9 +210,9 @@ class Policy:
             return None
         dtype = self.dtype or fast_dtype(floats[0].device)
         if dtype is torch.float32:
-            self.slow_devices.add(floats[0].device)
             return None
         if dtype is torch.float16 and not (self.dtype or self.may_pick_float16):
+            self.wanted_float16 = True
             return None
         if handed_low:  # The layer before it has asked the same callers.
             return dtype

@@ -32,10 +32,6 @@ from tests.helpers import assert_matches_stock, no_guide, values
 pytestmark = pytest.mark.usefixtures("no_checks")
 
 
-def not_yet(reason):
-    return pytest.mark.xfail(strict=True, reason=reason)
-
-
 @pytest.fixture
 def inductor(gpu, inductor_backend, monkeypatch):
     if gpu.type != "cuda":
@@ -229,7 +225,6 @@ def test_ranks_on_one_gpu_are_told_to_choose(nccl, monkeypatch):
         Group.of().exchange("a")
 
 
-@not_yet("the mask is drawn on a dense, aligned blank")
 @pytest.mark.parametrize("kind", ["sliced", "unaligned"])
 def test_dropout_follows_pyro_on_any_layout(kind):
     def model(x):
@@ -240,7 +235,6 @@ def test_dropout_follows_pyro_on_any_layout(kind):
     follows_pyro(model, [(data[:, :3] if kind == "sliced" else data[i : i + 8],) for i in range(4)])
 
 
-@not_yet("parameters are moved in inference mode")
 def test_lightning_may_validate_before_it_fits(gpu, monkeypatch):
     pytest.importorskip("lightning")
     from pyro_amp.lightning import SVIModule
@@ -260,7 +254,6 @@ def test_lightning_may_validate_before_it_fits(gpu, monkeypatch):
     assert SVI(model, no_guide, optim.Adam({}), AmpTraceELBO()).step(x) > 0
 
 
-@not_yet("the float16 route is taken before any layer is seen")
 def test_a_model_without_layers_takes_blocks_on_a_float16_card(gpu, monkeypatch):
     def model(y):
         pyro.factor("f", -(pyro.param("p", lambda: torch.zeros(2)) - y).square().sum())
@@ -271,7 +264,6 @@ def test_a_model_without_layers_takes_blocks_on_a_float16_card(gpu, monkeypatch)
     assert takes_blocks(gpu, svi, torch.ones(2))
 
 
-@not_yet("parameters that share a storage are taken to overlap")
 def test_weights_in_one_buffer_take_blocks(gpu):
     model, x = recurrent(nn.GRU(2, 2)), torch.randn(1, 1, 2)
     svi = SVI(model, no_guide, optim.Adam({}), AmpTraceELBO(dtype=torch.float32, compile="strict"))

@@ -87,7 +87,6 @@ def test_a_cpu_model_leaves_a_visible_gpu_alone(monkeypatch):
         assert_matches_stock(AmpTraceELBO(compile=compile), case.model, case.guide, *case.args)
 
 
-@pytest.mark.xfail(strict=True, reason="torch's Adam.step asks for the current stream")
 def test_updating_a_cpu_model_does_not_start_cuda(monkeypatch):
     accelerator.in_use()  # Remembers the real answer.
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))

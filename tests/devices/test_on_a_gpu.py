@@ -397,7 +397,7 @@ def test_a_step_that_cannot_be_captured_goes_on(monkeypatch):
         return torch.normal(x, x.abs()) + 1
 
     monkeypatch.setattr(tiers, "BACKENDS", [GRAPHED._replace(break_even=lambda graph: 0)])
-    x, found, jit = torch.ones(3), [], Jit(waiting, strict=True)
+    x, found, jit = torch.ones(3), [], Jit(waiting, mode="strict")
     with pytest.warns(PyroAmpWarning, match="one by one"):
         for call in waiting, jit:
             restart()
@@ -428,7 +428,7 @@ def test_what_a_custom_backward_reads_is_guarded():
         Scaled.apply(leaf).sum().backward()
         return leaf.grad
 
-    x, jit = torch.ones(1, requires_grad=True), Jit(gradient, strict=True)
+    x, jit = torch.ones(1, requires_grad=True), Jit(gradient, mode="strict")
     x.register_hook(lambda _: threads.append(threading.get_ident()))
     (x * 2).backward()
     assert threads != [threading.get_ident()]
@@ -444,7 +444,7 @@ def test_an_index_that_is_changed_through_a_view_is_read_again():
         rows[0] = first
         return before + 10 * x[rows]
 
-    jit, x = Jit(work, strict=True), torch.arange(1.0, 4.0)
+    jit, x = Jit(work, mode="strict"), torch.arange(1.0, 4.0)
     assert [jit(x, torch.tensor(first)).tolist() for first in (0, 2)] == [[11, 11], [31, 11]]
 
 
@@ -475,7 +475,7 @@ HAZARDS = {
 
 @pytest.mark.parametrize("work, bad", HAZARDS.values(), ids=HAZARDS)
 def test_a_bad_input_raises_and_never_reaches_the_kernel(work, bad, tier):
-    jit, good, found = Jit(lambda x: work(x), strict=True), torch.tensor([0.3, 0.7]), []
+    jit, good, found = Jit(lambda x: work(x), mode="strict"), torch.tensor([0.3, 0.7]), []
     jit(good)
     with pytest.raises((RuntimeError, IndexError), match="out of range"):
         jit(torch.full((2,), bad))
@@ -495,7 +495,7 @@ def test_batched_draws_never_reach_a_kernel_with_a_bad_input():
         pyro.sample("on", dist.Bernoulli(pyro.sample("p", dist.Normal(0.5, 0.2))))
 
     with pytest.warns(PyroAmpWarning, match="differs from draw to draw"):
-        draws = Predictive(capped, num_samples=256, return_sites=["k", "v"])()
+        draws = Predictive(capped, compile=True, num_samples=256, return_sites=["k", "v"])()
     assert draws["v"].tolist() == draws["k"].clamp(max=2).tolist()
     with pytest.raises((RuntimeError, ValueError), match="out of range|constraint"):
         Predictive(invalid, num_samples=1000)()
@@ -521,7 +521,7 @@ def test_recurrent_layers_are_recorded_without_cudnn():
 
     net, x, seen = nn.GRU(2, 2).requires_grad_(False), torch.ones(2, 1, 2), {}
     with Probe():
-        found = Jit(lambda x: net(x)[0].exp(), strict=True)(x)
+        found = Jit(lambda x: net(x)[0].exp(), mode="strict")(x)
     assert seen[torch.gru] == {False} and seen[torch.Tensor.exp] == {True}
     torch.testing.assert_close(found, net(x)[0].exp(), rtol=2e-3, atol=0)
 

@@ -103,8 +103,7 @@ class Queued(Executable):
 
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
         if self._stopped_short:  # The next run is flagged, and would waste all those behind it.
-            self._stopped_short = False
-            return []
+            self._stopped_short, count = False, 1
         inputs = [t if i in feeds else self._sent(i, t) for i, t in enumerate(inputs)]
         rows = {position: self._sent(position, feed).unbind() for position, feed in feeds.items()}
         flags, starts = self._no_flags, []

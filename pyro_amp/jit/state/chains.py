@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
 
 class Chain(NamedTuple):
-    base: Token  # A global, a local, or an import; or what is "unknown", or a "match".
+    base: Token  # A global, a local, or an import; or an instruction that needs special care.
     steps: list[Step]
     use: Use
 
@@ -158,7 +158,7 @@ def reads_of(code: CodeType) -> Reads:
             chain = Chain(
                 token._replace(value="." * tokens[at - 2].value + token.value), [], Use.ANY
             )
-        elif token.kind in ("match", "unknown"):
+        elif token.kind in ("match", "unknown", "set shared"):
             chain = Chain(token, [], Use.ANY)
         elif token.kind in ("attribute", "set attribute", "other name"):
             loose_names.add(token.value)

@@ -1,6 +1,6 @@
 """What a call did to Python state: what a graph can redo, and putting all of it back."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,12 +64,14 @@ def undo_in(sandbox: Sandbox, snapshot: Snapshot, observer: Observer) -> None:
         sandbox.on_roll_back(_refill, *copied)
 
 
-def sort_changes(snapshot: Snapshot, observer: Observer, private: Collection[str]) -> Changes:
-    """Sort what the call changed. `private` attributes are a library's, though not so named."""
+def sort_changes(
+    snapshot: Snapshot, observer: Observer, is_scratch: Callable[[object, str], bool]
+) -> Changes:
+    """Sort what the call changed."""
     writes, scratch, attached, is_setting_up, refusal = [], [], [], observer.has_imported, None
     for link, old, new in snapshot.changed_links():
         name, is_users = snapshot.label(link), link.address in snapshot.used_by_user
-        is_notes = not is_users and (name.startswith("_") or name in private)
+        is_notes = not is_users and (name.startswith("_") or is_scratch(link.holder, name))
         is_setting_up |= old is MISSING
         if _has_history(new) and not is_notes:
             attached.append(link)

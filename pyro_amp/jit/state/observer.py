@@ -10,7 +10,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from importlib.util import resolve_name
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,7 +21,16 @@ from pyro_amp.jit.numbers import Number
 from pyro_amp.jit.refusal import Refusal
 from pyro_amp.jit.state import trust
 from pyro_amp.jit.state.chains import Chain, Step, Use, reads_of
-from pyro_amp.jit.state.links import FIELD, ITEM, MISSING, PLAIN, Link, attribute_links, fields_of
+from pyro_amp.jit.state.links import (
+    ATTRIBUTE,
+    FIELD,
+    ITEM,
+    MISSING,
+    PLAIN,
+    Link,
+    attribute_links,
+    fields_of,
+)
 
 CONTAINERS = (dict, list, tuple, deque, set, frozenset, bytearray, array, np.ndarray)
 # These read attributes that no instruction spells out.
@@ -66,6 +75,7 @@ class Observer:
         self.measured: set[int] = set()  # Containers whose length was taken.
         self.handed_on: dict[int, str] = {}  # To code that we cannot follow, and on which line.
         self.received: set[int] = set()  # As arguments of watched functions.
+        self.lines: dict[int, str] = {}  # Where each object was first written to.
         self.loose_names: set[str] = set()  # Attributes that were asked of we know not what.
         self.uses_reflection = self.has_imported = False
         self.watched_code: dict[int, CodeType] = {}
@@ -74,6 +84,7 @@ class Observer:
         # The value of each link, and the contents of each container, before the call changed them.
         self.first_values: dict[Hashable, tuple[Link, object]] = {}
         self.first_contents: dict[int, Copied] = {}
+        self._kept_closures: set[int] = set()
         self._is_importing = self._has_seen_instructions = False
 
     def first_value(self, link: Link) -> Any:
@@ -181,6 +192,8 @@ class Observer:
             return frame.f_locals.get(name, MISSING)
         if kind == "match":
             self.uses_reflection = True
+        elif kind == "set shared":
+            self._keep_closure(frame.f_code, name)
         elif kind == "unknown":
             self._mark(f"the instruction {name}", frame)
         elif kind == "import":
@@ -190,6 +203,20 @@ class Observer:
         elif chain.use is not Use.OVERWRITTEN:
             return frame.f_builtins.get(name, MISSING)
         return MISSING
+
+    def _keep_closure(self, code: CodeType, name: str) -> None:
+        """Keep the variables of a function from outside the call that is about to change one."""
+        if name not in code.co_freevars or id(code) in self._kept_closures:
+            return
+        self._kept_closures.add(id(code))
+        if not self.is_made_in_the_call(code):
+            for function in functions_of([code]):
+                for cell in function.__closure__ or ():
+                    self.first_value(Link(cell, ATTRIBUTE, "cell_contents"))
+
+    def is_made_in_the_call(self, code: CodeType) -> bool:
+        """Whether the function that defines this one has run too."""
+        return any(c is code for outer in self.watched_code.values() for c in outer.co_consts)
 
     def _from(self, namespace: dict, name: str) -> object:
         self.roots[id(namespace)] = namespace
@@ -211,6 +238,8 @@ class Observer:
                 self._leave(chain.steps[position:], keys[position:], frame)
                 use = Use.ANY
                 break
+            if use is Use.OVERWRITTEN and position == len(keys) - 1:
+                self.lines.setdefault(id(value), _line(frame))
             value = found
         if use is Use.ANY or (use is Use.LENGTH and not isinstance(value, CONTAINERS)):
             self._hand_on(value, frame)
@@ -268,7 +297,7 @@ class Observer:
         if id(value) in self.handed_on:
             return
         self._see(value)
-        self.handed_on[id(value)] = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        self.handed_on[id(value)] = _line(frame)
         self.uses_reflection |= not _REFLECTOR_IDS.isdisjoint((id(value), id(type(value))))
         if what := trust.unknown_part(value):
             self._mark(what, frame)
@@ -282,8 +311,16 @@ class Observer:
 _ABSENT = object()
 
 
+def functions_of(codes: list[CodeType]) -> list[FunctionType]:
+    """The functions that have this code. A frame does not tell, so this searches all objects."""
+    holders = gc.get_referrers(*codes) if codes else []
+    return [holder for holder in holders if isinstance(holder, FunctionType)]
+
+
 def unknown_use(what: str, where: str | None, through: str | None = None) -> Refusal:
     """The refusal for a step that uses something which cannot be accounted for."""
+    if what.endswith("_seed"):
+        return Refusal("the model sets or reads a random seed", "Do it before training.", where)
     if what.startswith(("numpy.random", "_random.")):
         return Refusal(
             "the model draws from Python's or NumPy's random numbers",
@@ -298,6 +335,10 @@ def unknown_use(what: str, where: str | None, through: str | None = None) -> Ref
     )
 
 
+def _line(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 def _blame(frame: FrameType) -> tuple[str, str | None]:
     """The user's line that led here, or else the package's; and what that line called."""
     frames: list[FrameType] = []
@@ -310,7 +351,7 @@ def _blame(frame: FrameType) -> tuple[str, str | None]:
     blamed = blamed or next(iter(own or frames), sys._getframe())
     inner = frames[: frames.index(blamed)] if blamed in frames else []
     through = inner[-1].f_code.co_qualname if inner else None
-    return f"{blamed.f_code.co_filename}:{blamed.f_lineno}", through
+    return _line(blamed), through
 
 
 def _is_called_by_watched_code(frame: FrameType) -> bool:

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from enum import IntEnum
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -36,7 +35,7 @@ from pyro_amp.jit.state.links import (
     fields_of,
     same_value,
 )
-from pyro_amp.jit.state.observer import CONTAINERS, Copied, Observer, unknown_use
+from pyro_amp.jit.state.observer import CONTAINERS, Copied, Observer, functions_of, unknown_use
 
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
 # These show what they hold to the garbage collector alone.
@@ -112,7 +111,7 @@ class Snapshot:
         self._pending += [(function, Depth.NAMED, None) for function in self._unreached_closures()]
         self._walk()
         self.touched = set(observer.seen)
-        self.lines = observer.handed_on
+        self.lines = observer.handed_on | observer.lines
         del self._observer, self._library_names, self._names_by_class, self._pending
 
     def _walk(self) -> None:
@@ -130,8 +129,9 @@ class Snapshot:
             if depth is not Depth.NAMED:
                 self.unknown = _refusal_for(value, depth, where)
             for link in observer.links.get(id(value), {}).values():
-                self.used_by_user.add(link.address)
-                self._note(link, Depth.NAMED, where)
+                if link.key not in self._ignored:
+                    self.used_by_user.add(link.address)
+                    self._note(link, Depth.NAMED, where)
             if isinstance(value, CONTAINERS):
                 self._container(value, depth, where)
             elif isinstance(value, FunctionType):
@@ -145,17 +145,14 @@ class Snapshot:
 
     def _unreached_closures(self) -> list[FunctionType]:
         """Functions that ran with variables of their own, and that a library must have held."""
-        codes = self._observer.watched_code
-        made_here = {
-            id(c) for code in codes.values() for c in code.co_consts if type(c) is CodeType
-        }
+        observer = self._observer
         lost = [
             code
-            for key, code in codes.items()
-            if set(code.co_freevars) - {"__class__"} and key not in made_here | self._closures
+            for key, code in observer.watched_code.items()
+            if set(code.co_freevars) - {"__class__"} and key not in self._closures
         ]
-        holders = gc.get_referrers(*lost) if lost and not self.unknown else []
-        return [holder for holder in holders if isinstance(holder, FunctionType)]
+        lost = [code for code in lost if not (self.unknown or observer.is_made_in_the_call(code))]
+        return functions_of(lost)
 
     def _tensor(self, tensor: Tensor, where: str | None) -> None:
         """Its values are the graph's affair, but `.grad` and the user's attributes are ours."""
@@ -263,7 +260,9 @@ class Snapshot:
         for name in sorted(filter(str.__instancecheck__, names.difference(self._ignored))):
             deeper = self._depth_of(name, classes, bool(user_classes), is_opaque)
             for link in attribute_links(value, name, is_opaque) if deeper is not None else ():
-                is_data = isinstance(observer.first_value(link), CONTAINERS)
+                # An object's own class says which of its attributes a library may have read.
+                found = observer.first_value(link)
+                is_data = isinstance(found, CONTAINERS) or trust.unknown_part(found)
                 self._note(link, deeper if is_data else max(deeper, Depth.BY_LIBRARY), where)  # type: ignore[arg-type, type-var]
 
     def _depth_of(self, name: str, classes: tuple, is_users: bool, is_opaque: bool) -> Depth | None:
