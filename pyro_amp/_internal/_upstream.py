@@ -1,7 +1,8 @@
 """Every private torch and Pyro name in use, with the reason. Each has a contract test."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
+from itertools import chain
 from operator import attrgetter
 from pkgutil import resolve_name
 from types import FrameType
@@ -244,12 +245,16 @@ _GLOBAL_STEP_HOOKS = [
 ]
 
 
+_own_step_hooks = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def step_hooks(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict]:
+    """The dicts of their own and of the global hooks, which a batched update would bypass."""
+    return [*_GLOBAL_STEP_HOOKS, *chain.from_iterable(map(_own_step_hooks, optimizers))]
+
+
 def has_step_hooks(*optimizers: torch.optim.Optimizer) -> bool:
-    """Of their own, or global ones. A batched update would bypass them."""
-    for optimizer in optimizers:  # Quicker than `any`, and this runs in every step.
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-            return True
-    return any(_GLOBAL_STEP_HOOKS)
+    return any(step_hooks(optimizers))
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:

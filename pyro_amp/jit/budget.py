@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from pyro_amp.jit import structure
 from pyro_amp.jit.backends.costs import Work
@@ -23,6 +24,7 @@ _SHARE_AT_RISK, _SECONDS_AT_RISK = 0.1, 0.25
 _LEAST_GAIN = 0.15  # The share of a step that compiling must be able to save.
 _MOST_KINDS = 1024
 
+TOO_EARLY = "the step has not yet run often enough for recording to pay"
 KEEPS_CHANGING = Refusal(
     "the step keeps changing",
     "Use few batch shapes, make the model and guide once, pass data as tensors, and keep changing "
@@ -37,9 +39,9 @@ GAINS_LITTLE = Refusal(
 def kind_of(args: tuple) -> str:
     """A name for calls with the same code and shapes, which is the same in every process."""
     parts = []
-    for leaf in structure.leaves("args", args).values():
+    for leaf in structure.first_leaves(args):
         if isinstance(leaf, Tensor):
-            parts.append("nested" if leaf.is_nested else str(tuple(leaf.data.shape)))
+            parts.append("?" if leaf.is_nested or is_lazy(leaf) else str(tuple(leaf.shape)))
         elif callable(leaf):
             parts.append(str(getattr(leaf, "__qualname__", type(leaf).__qualname__)))
     return " ".join(parts)

@@ -127,7 +127,7 @@ def _observe(result: object, program: Program, inputs: list[Tensor]) -> Observat
 
 def _replay(program: Program, inputs: list[Tensor], executable: Executable) -> Observation | None:
     with program.sandbox(inputs):
-        outputs = program.run(Code(program.graph, "replay", executable), inputs)
+        outputs = program.run(Code(program.graph, executable), inputs)
         return None if outputs is None else _observe(program.result(outputs), program, inputs)
 
 

@@ -20,10 +20,10 @@ from pyro_amp.jit.padding import selects_by_mask
 from pyro_amp.jit.refusal import Refusal
 from pyro_amp.jit.state.changes import sort_changes, undo_in
 from pyro_amp.jit.state.libraries import LibraryState
-from pyro_amp.jit.state.observer import Observer
+from pyro_amp.jit.state.observer import Observer, unwatchable
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-OTHER_THREAD = Refusal(
+_OTHER_THREAD = (
     "another thread draws from torch's global generator, which recording would rewind",
     "Give that thread a torch.Generator of its own.",
 )
@@ -47,14 +47,22 @@ class ObservedCall:
         with as_on_the_cpu(), self.operators, self.assignments, observer:
             self.result = function(*args)
         self.operators.follow_random_state()
+        self.is_setting_up = tables != host.table_ids()
+        try:
+            self.refusal = observer.unknown or self._account(observer, args, host)
+        except Exception as error:  # An odd object must not cost the user a step.
+            self.refusal = unwatchable(error)
+        if self.operators.met_other_draws and threading.active_count() > 1:
+            self.refusal = self.refusal or Refusal(*_OTHER_THREAD)
+
+    def _account(self, observer: Observer, args: tuple, host: Host) -> Refusal | None:
+        """Work out what the call read and changed."""
         self.snapshot = host.snapshot(observer, args)
         self.libraries = LibraryState(observer)
         changes = sort_changes(self.snapshot, observer, host.is_scratch)
         undo_in(self.before, self.snapshot, observer)
-        self.is_setting_up = changes.is_setting_up or tables != host.table_ids()
-        self.refusal = self.snapshot.unknown or changes.refusal
-        if self.operators.met_other_draws and threading.active_count() > 1:
-            self.refusal = self.refusal or OTHER_THREAD
+        self.is_setting_up |= changes.is_setting_up
+        return self.snapshot.unknown or changes.refusal
 
     def after(self) -> Sandbox:
         """A sandbox that redoes the call once it has been undone. Ask for it before that."""
@@ -79,7 +87,7 @@ class _OperatorLog(upstream.DispatchMode):
         super().__init__()
         self.work = Work()
         self.lengths: set[int] = set()  # Of all dimensions.
-        self.selects_by_mask = self.met_other_draws = False
+        self.selects_by_mask = self.met_other_draws = self.leaves_the_cpu = False
         self._sandbox = sandbox
         self._made_here: set[int] = set()  # Addresses.
         self._random_states = [random_state.torch_state()]
@@ -107,6 +115,7 @@ class _OperatorLog(upstream.DispatchMode):
             self.selects_by_mask |= selects_by_mask(func, args)
             is_dense = type(result) is Tensor and result.layout is torch.strided
             if is_dense and not result.is_nested and not func.is_view:
+                self.leaves_the_cpu |= not result.is_cpu
                 self.lengths.update(result.shape)
                 self.work.add(func, args, result.numel())
                 if not may_write:

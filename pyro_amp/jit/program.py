@@ -1,7 +1,7 @@
 """One variant of a compiled function: its guard, its graph, and what it writes in Python."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,13 +28,6 @@ class Feed:
 
     def __init__(self, values: Sequence | Tensor) -> None:
         self.values = values
-
-
-class _Joined(NamedTuple):
-    """An effect, and the inputs that it adds to the graph's."""
-
-    effect: Effect
-    inputs: list[Tensor]
 
 
 def _filler(template: object) -> Callable[[list], Any]:
@@ -67,19 +60,20 @@ class Program:
         self._links = [(link, value) for link, value in snapshot.links.values() if is_number(value)]
         given = structure.leaves("args", args)
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
-        self.joined: _Joined | None = None
+        self.effect: Effect | None = None  # The last that it ran with,
+        self.effect_inputs: list[Tensor] = []  # and the inputs which that adds to the graph's.
         self.early_test: EarlyTest | None = None
         self.runs = self.misses = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
-    def join(self, effect: Effect, inputs: list[Tensor]) -> _Joined:
+    def join(self, effect: Effect, inputs: list[Tensor]) -> None:
         """Get ready to run with this effect."""
         known = {id(tensor): position for position, tensor in enumerate(inputs)}
         positions = [known.get(id(tensor)) for tensor in effect.tensors]
         if effect.key not in (variants := self.tier.variants):
             variants[effect.key] = with_effect(self.graph, self._result_size, effect, positions)
-        self.joined = _Joined(effect, [t for t, at in zip(effect.tensors, positions) if at is None])
-        return self.joined
+        self.effect = effect
+        self.effect_inputs = [t for t, at in zip(effect.tensors, positions) if at is None]
 
     def run(self, code: Code, inputs: list[Tensor]) -> list[Tensor] | None:
         """Run once and redo the writes in Python. Gives the outputs, or None if it was flagged."""
@@ -97,8 +91,8 @@ class Program:
             inputs[position].data = outputs[slot]
         return outputs
 
-    def feeds(self, args: tuple, upcoming: tuple, most: int) -> tuple[dict[int, Tensor], int]:
-        """The inputs that the `Feed`s in `upcoming` change, and for how many runs the guard holds.
+    def feeds(self, args: tuple, upcoming: tuple, most: int) -> tuple[int, dict[int, Tensor]]:
+        """For how many runs the guard holds, and the inputs that the `Feed`s in `upcoming` change.
 
         `args` are those of the first run.
         """
@@ -111,7 +105,7 @@ class Program:
             elif path in guard.number_sources:
                 varying[path] = leaf.values
             else:
-                return {}, 1
+                return 1, {}
         if varying:
             numbers, rows = dict(zip(guard.number_sources, guard.numbers_for(args))), []
             for index in range(most):
@@ -122,7 +116,7 @@ class Program:
             most = len(rows)
             for at, dtype, column in zip(guard.number_positions, guard.number_dtypes, zip(*rows)):
                 feeds[at] = torch.tensor(column, dtype=dtype, device="cpu")
-        return feeds, most
+        return most, feeds
 
     def sandbox(self, inputs: list[Tensor]) -> Sandbox:
         """One that undoes all that a call changes, compiled or not."""

@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
 Visitor = Callable[[str, Any], object]
 MOST_ITEMS = 1000  # A longer container among the arguments counts as one object.
+_DEEPEST = 12  # So does one that is nested deeper, as in a cycle.
 
 
 def _is_record(value: object) -> bool:
@@ -43,21 +45,39 @@ def _paths(path: str, value: object, items: dict) -> list[str]:
     return [f"{path}{'.__dict__' if _is_record(value) else ''}[{key!r}]" for key in items]
 
 
-def rebuild(path: str, value: object, leaf: Visitor, branch: Visitor | None = None) -> Any:
-    """A copy of `value` with each leaf replaced by `leaf(path, it)`. `branch` sees the rest."""
-    if (items := parts(value, MOST_ITEMS if path.startswith("args") else math.inf)) is None:
+def _parts_at(path: str, value: object) -> dict | None:
+    if path.count("[") > _DEEPEST:
+        return None
+    return parts(value, MOST_ITEMS if path.startswith("args") else math.inf)
+
+
+def rebuild(path: str, value: object, leaf: Visitor) -> Any:
+    """A copy of `value` with each leaf replaced by `leaf(path, it)`."""
+    if (items := _parts_at(path, value)) is None:
         return leaf(path, value)
-    if branch:
-        branch(path, value)
     paths = _paths(path, value, items)
-    return _like(value, {k: rebuild(p, v, leaf, branch) for p, (k, v) in zip(paths, items.items())})
+    return _like(value, {k: rebuild(p, v, leaf) for p, (k, v) in zip(paths, items.items())})
 
 
 def leaves(path: str, value: object, branch: Visitor | None = None) -> dict[str, Any]:
-    """The leaves of `value` by their paths, which begin with `path`."""
-    found: dict[str, object] = {}
-    rebuild(path, value, found.setdefault, branch)
+    """The leaves of `value` by their paths, which begin with `path`. `branch` sees the rest."""
+    if (items := _parts_at(path, value)) is None:
+        return {path: value}
+    if branch:
+        branch(path, value)
+    found = {}
+    for inner, item in zip(_paths(path, value, items), items.values()):
+        found.update(leaves(inner, item, branch))
     return found
+
+
+def first_leaves(value: object, depth: int = 5) -> Iterator[object]:
+    """A few leaves from the start of each container, in a time that its size does not affect."""
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth:
+        for item in islice(value.values() if isinstance(value, dict) else value, 8):
+            yield from first_leaves(item, depth - 1)
 
 
 class Slot(int):

@@ -45,7 +45,6 @@ class Code(NamedTuple):
     """A graph, ready to run on a back end."""
 
     graph: Graph
-    backend: str
     executable: Executable
 
 
@@ -149,7 +148,7 @@ class Tiers:
                 self._warn(f"Using a slower back end: {refusal}")
                 self.review(tier)
             else:
-                tier.ready[key] = Code(graph, backend.name, executable)
+                tier.ready[key] = Code(graph, executable)
                 return tier.ready[key]
 
     def _build(self, tier: Tier, key: str | None) -> Executable:

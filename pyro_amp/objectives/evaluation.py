@@ -20,36 +20,32 @@ from pyro_amp.objectives.passes import Inspector, Loss, LossCall, as_tensors, ba
 from pyro_amp.objectives.separate import HookHoldingStash, Params, Pass, separate_pass
 from pyro_amp.precision.policy import Policy
 
-_FEW_CALLS = 32  # About what a recording costs. So many are often all that a held-out loss gets.
+EAGER_CALLS = 32  # About what a recording costs. So many are often all that a held-out loss gets.
 
 
 class CompiledValue(Jit):
     """Compiles `loss`. It shares no graphs or counts with the step, so it cannot change that."""
 
-    def __init__(self, evaluate: Callable[[LossCall], Loss], trainers: list[Jit]) -> None:
+    def __init__(self, evaluate: Callable[[LossCall], Loss], warned: set[str]) -> None:
         super().__init__(
-            self._value_and_params, compiling.PYRO, must_be_finite=True, first_wait=_FEW_CALLS
+            self._value_and_params, compiling.PYRO, must_be_finite=True, first_wait=EAGER_CALLS
         )
-        self._evaluate, self._trainers = evaluate, trainers
+        self._evaluate = evaluate
+        self.reporter.may_raise = False
+        self.reporter.warned = warned  # What training has said is not said again.
 
     def value(self, call: LossCall) -> Loss:
         # torch hands other operators to a recorder in inference mode.
         if compiling.PYRO.obstacle() or torch.is_inference_mode_enabled():
             return self._evaluate(call)
-        self.mode = call.elbo.compile
+        self.reporter.mode = call.elbo.compile
         loss, used = self(call, torch.is_grad_enabled())
-        compiling.report_params(used.by_name() if self.reason is None else {})
+        compiling.report_params(used.by_name() if self.reporter.reason is None else {})
         return loss
 
     def _value_and_params(self, call: LossCall, grad_mode: bool) -> tuple[Loss, Params]:
         with ParamCollector() as collector, compiling.recordable(call.elbo):
             return as_tensors(self._evaluate(call)), Params.of(collector.params)
-
-    def report(self, refusal: Refusal) -> None:
-        """Never raise, and warn only if training has not said the same."""
-        self.reason = str(refusal)
-        if all(jit.reason != self.reason for jit in self._trainers):
-            self._warn_once(f"Running uncompiled, which is slower: {refusal}")
 
 
 class CompiledGradients(Jit):
@@ -61,7 +57,7 @@ class CompiledGradients(Jit):
         self._evaluate, self._inspect = evaluate, inspect
 
     def tensor(self, call: LossCall, may_use_float16: bool) -> Tensor:
-        self.mode = call.elbo.compile
+        self.reporter.mode = call.elbo.compile
         if upstream.is_transforming():
             refusal = Refusal("the loss runs under torch.func", "Use `backward` where you can.")
             return self.run_eagerly((call,), refusal)

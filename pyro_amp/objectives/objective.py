@@ -47,8 +47,9 @@ class Objective:
             eager=self._eager_pass,
         )
         self._gradients = CompiledGradients(self._differentiable, self._advise)
-        self._values = CompiledValue(self._value, [self._jit, self._gradients])
-        self._detached = CompiledValue(self._differentiable, [self._jit, self._gradients])
+        warned = self._gradients.reporter.warned = self._jit.reporter.warned
+        self._values = CompiledValue(self._value, warned)
+        self._detached = CompiledValue(self._differentiable, warned)
         self._others: dict[str, Jit] = {
             "gradients": self._gradients,
             "values": self._values,
@@ -67,7 +68,7 @@ class Objective:
     def status(self) -> CompileStatus:
         """That of the step; or if none has been taken, of what has been called instead."""
         used = (jit for jit in (self._jit, *self._others.values()) if jit.tiers.calls)
-        return next(used, self._jit).status
+        return next(used, self._jit).reporter.status
 
     def expect(self, steps: int) -> None:
         """Announce the steps to come, which decide how much compiling is worth."""
@@ -114,16 +115,18 @@ class Objective:
         jit, args = self._jit, (call, plate, None)
         if not call.elbo.compile:
             return self._deliver(call, self._eager_pass(*args))
-        jit.mode = call.elbo.compile
+        jit.reporter.mode = call.elbo.compile
         try:
             result, losses = jit.run(args, update_for, most, upcoming and (upcoming, plate, None))  # type: ignore[arg-type]
         except ValueError as error:  # Validation names a distribution's argument, not its site.
-            if jit.mode != "auto":
+            if jit.reporter.mode != "auto":
                 error.add_note(f"pyro_amp: {self._fault(call)}.")
             raise
         if losses:
             return StepResult(call.reported(losses), result.params, Outcome.UPDATED)
-        is_told = jit.reason is None or jit.mode == "auto" or "fault" in self._warned
+        is_told = (
+            jit.reporter.reason is None or jit.reporter.mode == "auto" or "fault" in self._warned
+        )
         if not is_told and not _is_finite(result):
             self._warn_once("fault", f"A step was not finite: {self._fault(call)}.")
         return self._deliver(call, result)
@@ -148,7 +151,7 @@ class Objective:
         """Put a pass's gradients in `.grad`, unless they are there."""
         if isinstance(result, StepResult):
             return result._replace(losses=call.reported(result.losses))
-        if is_compiled := call.elbo.compile and self._jit.reason is None:
+        if is_compiled := call.elbo.compile and self._jit.reporter.reason is None:
             compiling.report_params(result.params)
         outcome = Outcome.FINITE if result.deliver() and is_compiled else Outcome.UNCHECKED
         losses = call.reported([as_floats(result.parts or result.loss)])
@@ -156,14 +159,14 @@ class Objective:
 
     def _step_in_float16(self, call: LossCall, plate: str | None) -> StepResult:
         """Lower the loss scale until the gradients fit. If the loss does not, use float32."""
-        self._jit.mode = call.elbo.compile
+        self._jit.reporter.mode = call.elbo.compile
         take_pass = self._jit if call.elbo.compile else self._separate_pass
         for scale in self.loss_scale.candidates():
             with Sandbox() as sandbox:
                 sandbox.save(call.carried())
                 result = take_pass(call, plate, scale)
                 assert isinstance(result, Pass)
-                is_checked = call.elbo.compile and self._jit.reason is None
+                is_checked = call.elbo.compile and self._jit.reporter.reason is None
                 if not result.used_float16 or is_checked or result.is_finite():
                     if result.used_float16:
                         self.loss_scale.worked_at(scale)
@@ -236,7 +239,9 @@ class Objective:
             return
         self._passes += 1
         is_due = self._passes.bit_count() == 1 or self._passes % 1024 == 0  # It costs a sync.
-        for dtype in set(policy.lowered.values()) if is_due or self._jit.reason is None else ():
+        for dtype in (
+            set(policy.lowered.values()) if is_due or self._jit.reporter.reason is None else ()
+        ):
             if site := coarse_site(model_trace, dtype):
                 self._warn_once(
                     "rounding",

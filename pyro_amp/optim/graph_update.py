@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._internal._upstream import has_step_hooks
+from pyro_amp._internal._upstream import has_step_hooks, step_hooks
 from pyro_amp._internal.rows import Rows
 from pyro_amp.optim import clipping, row_wise
 from pyro_amp.optim.huge_pages import use_huge_pages
@@ -87,7 +87,7 @@ class GraphUpdate:
         self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
 
         self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
-        self._counts = StepCounts()
+        self._counts, self._hooks = StepCounts(), step_hooks(optimizers)
         self._clipped_adams = [i for i, group in enumerate(self._groups) if "lrd" in group]
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
@@ -124,7 +124,7 @@ class GraphUpdate:
             and list(counts) == self._first_counts
             and len(state) == len(self._known_state)
             and all(map(is_, state, self._known_state))
-            and not has_step_hooks(*self._optimizers)
+            and not any(self._hooks)
         )
 
     def coefficients(self, count: int) -> Tensor:

@@ -88,7 +88,7 @@ class Sampler:
         elif not batched.may_branch or self.compile == "strict":
             yield from job.stacked(self._replayed(job))
         if job.remaining:
-            self._jit.report(Refusal(*_BRANCHES))
+            self._jit.reporter.refuse(Refusal(*_BRANCHES))
 
     def _batched(
         self,
@@ -120,17 +120,17 @@ class Sampler:
     def _replayed(self, job: "_Job") -> Iterator[Values]:
         """Draws one at a time, until one is invalid or the model keeps needing new graphs."""
         self._jit.tiers.expect(job.remaining)
-        most_graphs = self._jit.status.compilations + 1
+        most_graphs = self._jit.reporter.status.compilations + 1
         for _ in range(job.remaining):
             start = random_state.torch_state()
             with torch.inference_mode(False):
                 values, verdicts = self._jit(job.draw, job.row())
-            if self._jit.status.compiled and not all(holds for _, holds in verdicts):
+            if self._jit.reporter.status.compiled and not all(holds for _, holds in verdicts):
                 random_state.set_torch_state(start)
                 yield job.draw.values(job.row())
                 return
             yield values
-            if self._jit.status.compilations > most_graphs and self.compile != "strict":
+            if self._jit.reporter.status.compilations > most_graphs and self.compile != "strict":
                 return
 
     @torch.inference_mode(False)

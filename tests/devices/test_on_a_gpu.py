@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from pyro_amp import SVI, AmpLoss, AmpTraceELBO, Predictive, PyroAmpWarning, optim, summarize
 from pyro_amp._internal import accelerator
 from pyro_amp.distributed import DistributedSVI
-from pyro_amp.jit import Jit, function, tiers
+from pyro_amp.jit import Jit, programs, tiers
 from pyro_amp.jit.backends import cuda_graphs
 from pyro_amp.jit.backends.inductor import compiler
 from pyro_amp.jit.backends.replay import REPLAY
@@ -57,8 +57,8 @@ def tier(request, monkeypatch):
 @pytest.fixture
 def no_checks(monkeypatch):
     """A check is an eager step, with all its waits."""
-    monkeypatch.setattr(function, "FIRST_CHECK", 1000)
-    monkeypatch.setattr(function, "CHECK_GROWTH", 1000)
+    monkeypatch.setattr(programs, "FIRST_CHECK", 1000)
+    monkeypatch.setattr(programs, "CHECK_GROWTH", 1000)
 
 
 @contextlib.contextmanager
@@ -141,20 +141,20 @@ def test_the_zoo_waits_once_a_block(name, gpu, tier, monkeypatch, no_checks):
 
 def waits_by_block(gpu, monkeypatch, svi, steps, args, **options):
     """By the first and last step of each. Whatever lies between two counts for the second."""
-    take_steps, counts = Stepper.take_steps, {}
+    run, counts = Stepper.run, {}
     with contextlib.ExitStack() as stack:
         found = stack.enter_context(waits(gpu))
 
-        def counted(stepper, block):
+        def counted(*args):
             nonlocal found
-            first, losses = svi.steps_taken, take_steps(stepper, block)
+            first, steps = svi.steps_taken, run(*args)
             stack.close()
             counts[first, svi.steps_taken] = len(found)
             found = stack.enter_context(waits(gpu))
-            return losses
+            return steps
 
         with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "take_steps", counted)
+            patch.setattr(Stepper, "run", counted)
             svi.fit(steps, args, progress=False, **options)
     return counts
 
@@ -483,7 +483,7 @@ def test_a_bad_input_raises_and_never_reaches_the_kernel(work, bad, tier):
         restart()
         found.append(call(good))
     assert_identical(*found)
-    assert jit.status.backend == tier
+    assert jit.reporter.status.backend == tier
 
 
 def test_batched_draws_never_reach_a_kernel_with_a_bad_input():

@@ -152,7 +152,7 @@ def test_a_float_that_moves_with_the_parameters_cannot_go_through_math(no_induct
         pyro.factor("fit", -w * math.sqrt(w.item()))
 
     with pytest.warns(PyroAmpWarning, match="changes in every step .*test_assumptions.py"):
-        assert not follows_stock(lambda: model, [()] * 3, compile=True).compiled
+        assert not follows_stock(lambda: model, [()] * 5, compile=True).compiled
 
 
 def test_an_assertion_still_fails(c_backend):
@@ -190,11 +190,11 @@ def test_many_batch_sizes_all_stay_compiled(no_inductor):
 
 def test_a_model_that_misses_all_the_time_ends_up_eager_with_one_warning(no_inductor):
     def model(x):
-        kept = x[torch.rand(len(x)) < torch.rand(())]
+        kept = x[: int(len(x) * torch.rand(()).mul(5000).floor().long() // 5000)]
         pyro.factor("fit", -(pyro.param("w", torch.tensor(0.1)) - kept).square().sum() / 100)
 
     with warnings.catch_warnings(record=True, action="always") as caught:
         status = follows_stock(lambda: model, [(torch.rand(5000),)] * 60, compile=True)
     assert [warning.category for warning in caught] == [PyroAmpWarning]
     assert not status.compiled and "keeps changing" in status.reason
-    assert status.compilations <= 15
+    assert status.compilations <= 4

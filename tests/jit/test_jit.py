@@ -1,5 +1,7 @@
 """The compiler on plain torch functions, against the functions themselves."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -26,14 +28,21 @@ def test_values_gradients_and_noise(backend):
     jit = Jit(function, mode="strict")
     for step in range(10):
         assert_same(jit, function, {"x": torch.randn(5, 3)}, 0.5 + step, seed=step)
-    assert jit.status.compiled and jit.status.compilations == 1
+    assert jit.reporter.status.compiled and jit.reporter.status.compilations == 1
 
 
-def test_the_python_does_not_run_again(no_inductor, capsys):
-    jit = Jit(lambda x: (print("called"), x.exp())[1], mode="strict")
+def test_the_python_does_not_run_again(no_inductor):
+    def function(x):
+        return x.exp()
+
+    jit, called = Jit(function, mode="strict"), []
     jit(torch.ones(2))
-    capsys.readouterr()
-    assert jit(torch.zeros(2)).tolist() == [1, 1] and not capsys.readouterr().out
+    sys.setprofile(lambda frame, *_: called.append(frame.f_code))
+    try:
+        result = jit(torch.zeros(2))
+    finally:
+        sys.setprofile(None)
+    assert result.tolist() == [1, 1] and called and function.__code__ not in called
 
 
 def test_a_missed_assumption_takes_back_writes_and_draws(no_inductor):
@@ -48,7 +57,7 @@ def test_a_missed_assumption_takes_back_writes_and_draws(no_inductor):
             torch.manual_seed(step)
             results.append(run(sign * torch.ones(2), total))
         torch.testing.assert_close(*results)
-    assert totals[0] == totals[1] and jit.status.compilations == 2
+    assert totals[0] == totals[1] and jit.reporter.status.compilations == 2
 
 
 def test_results_share_no_memory_with_inputs_or_each_other(no_inductor):
@@ -64,7 +73,7 @@ def test_a_refusal_warns_once_or_raises(no_inductor):
 
     with pytest.warns(PyroAmpWarning, match="NumPy") as caught:
         jit = Jit(function)
-        assert [jit(torch.full((), float(n)).view(1)).item() for n in range(3)] == [1, 2, 3]
+        assert [jit(torch.full((), float(n)).view(1)).item() for n in range(4)] == [1, 2, 3, 4]
     assert len(caught) == 1
     with pytest.raises(CompileError):
         Jit(function, mode="strict")(torch.ones(1))

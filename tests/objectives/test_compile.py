@@ -265,6 +265,7 @@ def test_a_step_that_runs_uncompiled_still_tells_of_a_bad_gradient():
 
     elbo, guide = AmpTraceELBO(compile=True), lambda x: None
     with pytest.warns(PyroAmpWarning, match="Running uncompiled"):
-        elbo.loss_and_grads(model, guide, torch.ones(()))
+        for _ in range(4):
+            elbo.loss_and_grads(model, guide, torch.ones(()))
     with pytest.warns(PyroAmpWarning, match="not finite"):
         assert elbo.loss_and_grads(model, guide, torch.zeros(())) == 0

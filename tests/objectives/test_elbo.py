@@ -150,5 +150,6 @@ def test_a_pickle_of_release_0_1_0_opens():
     assert elbo.state_dict() == {"scale": 0.25, "clean_steps": 7} and elbo.num_particles == 2
     case = ZOO["eight_schools"]()
     stock = pyro.infer.TraceMeanField_ELBO(2)
-    assert_matches_stock(elbo, case.model, case.guide, *case.args, stock=stock)
+    for _ in range(3):
+        assert_matches_stock(elbo, case.model, case.guide, *case.args, stock=stock)
     assert elbo.compile_status.compiled

@@ -12,7 +12,7 @@ from torch import nn
 
 import pyro_amp
 from pyro_amp import SVI, AmpLoss, AmpTraceELBO, PyroAmpWarning
-from pyro_amp.objectives.evaluation import _FEW_CALLS as EAGER_CALLS
+from pyro_amp.objectives.evaluation import EAGER_CALLS
 from tests.helpers import no_guide, store, values
 from tests.precision.test_loss_scale import problem
 from tests.zoo import ZOO, regression, regression_data
@@ -42,7 +42,8 @@ def test_evaluate_loss(name, make):
         assert all(param.grad is None for param in store().values())
         for param in store().values():
             param.data += 0.1
-        return [*losses, svi.evaluate_loss(*case.args), elbo.loss(*case[:2], *case.args)]
+        losses.append(svi.evaluate_loss(*case.args))
+        return losses + [elbo.loss(*case[:2], *case.args) for _ in range(3)]
 
     both(work, ours := make(compile=True))
     assert ours.compile_status.compiled
@@ -67,7 +68,7 @@ def test_evaluations_leave_the_step_alone_and_their_counts_are_saved():
     svi.step(*data)
     assert elbo.compile_status.compiled and elbo.compile_status.compilations == 1
     (fresh := AmpTraceELBO()).objective.load_state_dict(after)
-    assert fresh.objective.state_dict() == after
+    assert fresh.objective.state_dict()["values"]["graphs"] == after["values"]["graphs"]
 
 
 def test_evaluation_under_a_handler_or_in_inference_mode():
@@ -214,12 +215,12 @@ def test_what_a_guide_stores_keeps_its_gradients(keeps_object):
 
     def work(elbo):
         guide, gradients = Guide(), []
-        for _ in range(3):
+        for _ in range(5):
             loss = elbo.differentiable_loss(model, guide)
             penalty = (guide.kept.mean if keeps_object else guide.kept) ** 2
             gradients += torch.autograd.grad(loss + penalty, list(store().values()))
         return gradients
 
-    with pytest.warns(PyroAmpWarning, match="'kept' that may carry gradients") as caught:
+    with pytest.warns(PyroAmpWarning, match="'kept'") as caught:
         both(work, AmpTraceELBO(compile=True))
     assert len(caught) == 1

@@ -13,6 +13,7 @@ from benchmarks import workloads
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning, materialize, optim
 from pyro_amp.jit import tiers
 from pyro_amp.optim.batches import Plan
+from pyro_amp.train.stepper import Stepper
 from tests.helpers import no_guide, values
 
 OPTIMIZERS = {
@@ -90,8 +91,8 @@ def test_blocks_equal_single_steps_and_are_long(c_backend, monkeypatch):
 
     svi, y = start(), torch.tensor(2.0)
     expected = [svi.step(y, weight=weight(step)) for step in range(500)], values(), torch.rand(())
-    svi, calls, choose = start(), [], tiers.Tiers.choose
-    monkeypatch.setattr(tiers.Tiers, "choose", lambda *args: calls.append(1) or choose(*args))
+    svi, calls, run = start(), [], Stepper.run
+    monkeypatch.setattr(Stepper, "run", lambda *args: calls.append(1) or run(*args))
     losses = svi.fit(500, (y,), schedules={"weight": weight}, progress=False)
     assert_identical((losses, values(), torch.rand(())), expected)
     assert svi.steps_taken == 500 and len(calls) < 100
@@ -109,6 +110,7 @@ def test_a_bad_step_inside_a_block_is_skipped(c_backend):
         svi = SVI(model, no_guide, optim.Adam({}), AmpTraceELBO(compile=compile))
         with pyro.validation_enabled(False), pytest.warns(PyroAmpWarning, match="site 'f'"):
             runs.append((svi.fit(100, progress=False), values(), svi.optim.skipped_steps))
+    assert svi.report.compile_status.compilations == 1
     assert runs[0][2] == sum(map(math.isnan, runs[0][0])) > 2
     torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-5, equal_nan=True)
 
@@ -151,3 +153,4 @@ def test_changes_to_the_optimizer_take_effect(c_backend):
         losses = svi.fit(3, args, progress=False)
         runs.append([losses, *(svi.fit(3, args, progress=False) for _ in changes(svi)), values()])
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
+    assert svi.report.compile_status.backend == "c"

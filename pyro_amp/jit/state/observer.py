@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pyro_amp.jit import structure
 from pyro_amp.jit.numbers import Number
-from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.refusal import Refusal, summary
 from pyro_amp.jit.state import trust
 from pyro_amp.jit.state.chains import Chain, Step, Use, reads_of
 from pyro_amp.jit.state.links import (
@@ -156,7 +156,10 @@ class Observer:
         elif event == "opcode":
             self._has_seen_instructions = True
             for chain in reads_of(frame.f_code).chains.get(frame.f_lasti, ()):
-                self._follow(chain, frame)
+                try:
+                    self._follow(chain, frame)
+                except Exception as error:  # It would be raised inside the user's code.
+                    self.unknown = unwatchable(error)
         elif event == "return" and isinstance(argument, ModuleType) and frame.f_back:
             self._hand_on(argument, frame.f_back)
         return self._on_instruction
@@ -315,6 +318,10 @@ def functions_of(codes: list[CodeType]) -> list[FunctionType]:
     """The functions that have this code. A frame does not tell, so this searches all objects."""
     holders = gc.get_referrers(*codes) if codes else []
     return [holder for holder in holders if isinstance(holder, FunctionType)]
+
+
+def unwatchable(error: Exception) -> Refusal:
+    return Refusal(f"the model's state cannot be watched ({summary(error)})", "Simplify it.")
 
 
 def unknown_use(what: str, where: str | None, through: str | None = None) -> Refusal:

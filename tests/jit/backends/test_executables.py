@@ -65,12 +65,9 @@ def test_repeat_equals_runs_and_follows_torch(backend, draw, bad_run):
             (descent.rate.copy_(r), executable.run(inputs))[1][1][0].item() for r in rates[:count]
         ]
 
-    def by_the_short_cut(descent, executable, inputs, position):
-        losses = []
-        for rate in rates[: count + 1]:
-            descent.rate.copy_(rate)
-            losses += executable.once(inputs)
-        return losses
+    def repeating_once(descent, executable, inputs, position):
+        feeds = ({position: rate[None]} for rate in rates[: count + 1])
+        return [loss for feed in feeds for loss in executable.repeat(inputs, 1, feed)]
 
     def in_torch(descent, *_):
         losses = []
@@ -81,8 +78,7 @@ def test_repeat_equals_runs_and_follows_torch(backend, draw, bad_run):
 
     repeated = outcome(lambda _, code, inputs, at: code.repeat(inputs, len(rates), {at: rates}))
     assert repeated == outcome(one_by_one)
-    if backend is C and draw is not DRAWS["dependent"]:
-        assert outcome(by_the_short_cut) == repeated
+    assert outcome(repeating_once) == repeated
     torch.testing.assert_close(repeated, outcome(in_torch), rtol=1e-4, atol=1e-5)
 
 

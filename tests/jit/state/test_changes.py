@@ -1,6 +1,7 @@
 """Eager programs that a recording could get wrong. Each must follow stock Pyro, compiled."""
 
 import copy
+import ctypes
 import functools
 import math
 import operator
@@ -22,6 +23,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from pyro_amp import SVI, AmpTraceELBO, AmpTraceEnumELBO, PyroAmpWarning, optim
+from pyro_amp.jit.state import trust
 from tests.helpers import no_guide, store, values
 
 pytestmark = pytest.mark.usefixtures("no_inductor")
@@ -52,7 +54,9 @@ def follows_stock(program, steps=20, most_graphs=3, compile="strict"):
         step = program(functools.partial(runner, guide=no_guide, optim=sgd, loss=loss))
         runs.append(([step(index) for index in range(steps)], values(), torch.rand(())))
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
-    assert elbo.compile_status.compilations <= most_graphs
+    status = elbo.compile_status
+    assert (status.compiled or compile is True) and status.compilations <= most_graphs
+    return status
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -103,7 +107,7 @@ def test_an_object_left_for_later_steps_is_refused():
             observe(notes.noise.scale)
 
         notes, svi = types.SimpleNamespace(), make(model)
-        return lambda index: svi.step(index % 5 == 0)
+        return lambda index: svi.step(index % 3 == 0)
 
     with pytest.warns(PyroAmpWarning, match="'noise'"):
         follows_stock(program, compile=True)
@@ -131,6 +135,7 @@ def test_annealing_on_steps_taken(c_backend):
     scales = torch.tensor([10.0 if step < 200 else 1 + step / 400 for step in range(400)])
     expected = -4 * dist.Normal(0.0, scales).log_prob(torch.ones(()))
     torch.testing.assert_close(torch.tensor(svi.fit(400, progress=False)), expected)
+    assert svi.report.compile_status.compiled
 
 
 NUMBERS = {
@@ -275,6 +280,7 @@ def test_data_that_is_not_read_is_not_watched():
     model.data = np.zeros(6)
     expected = Trace_ELBO().loss(model, no_guide, array)
     assert elbo.loss_and_grads(model, no_guide, array) == pytest.approx(expected)
+    assert elbo.compile_status.compiled
 
 
 @pytest.mark.parametrize("particles", [1, 2])
@@ -292,7 +298,7 @@ def test_gradient_hooks_run_on_every_step(particles):
         store()["loc"].register_post_accumulate_grad_hook(lambda p, s=seen: s.append(p.grad.item()))
         svi.fit(10, progress=False)
         runs.append((seen, values()))
-    assert len(seen) == 20 * particles
+    assert len(seen) == 20 * particles and elbo.compile_status.compiled
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
 
 
@@ -346,11 +352,11 @@ def test_an_argument_that_leaves_its_range_raises():
         chance = pyro.param("chance", torch.tensor(0.5))
         pyro.sample("y", dist.Bernoulli(chance), obs=torch.ones(()))
 
-    svi = SVI(model, no_guide, optim.Adam({"lr": 0.1}), AmpTraceELBO(compile="strict"))
+    svi = SVI(model, no_guide, optim.Adam({"lr": 0.1}), elbo := AmpTraceELBO(compile="strict"))
     with pytest.raises(ValueError, match="Interval"):
         for _ in range(20):
             svi.step()
-    assert 1 < pyro.param("chance") < 1.11
+    assert 1 < pyro.param("chance") < 1.11 and elbo.compile_status.compilations == 1
 
 
 def test_masked_observations_are_validated():
@@ -360,6 +366,7 @@ def test_masked_observations_are_validated():
 
     elbo = AmpTraceELBO(compile="strict")
     elbo.loss_and_grads(model, no_guide, torch.ones(2))
+    assert elbo.compile_status.compiled
     with pytest.raises(ValueError, match="support"):
         elbo.loss_and_grads(model, no_guide, torch.tensor([1.5, 1.0]))
 
@@ -380,17 +387,18 @@ def test_masked_values_never_reach_the_gradient(missing, by_handler, compile, ki
     with pyro.validation_enabled(False):
         svi.fit(12, (x, torch.tensor([True, True, False, True])), progress=False)
     assert guide.median()["z"].item() == pytest.approx(math.log(6) / 3.01, abs=1e-4)
+    assert svi.report.compile_status.compiled is bool(compile)
 
 
-def test_fit_checks_its_last_step_and_says_which_are_in_doubt(tmp_path):
+def test_fit_checks_its_last_step_and_says_which_are_in_doubt(monkeypatch):
     def change(step, loss):
-        if step == 40:
-            path.write_text("1.001")
+        scale.value = 1.001 if step >= 40 else 1.0
 
-    (path := tmp_path / "scale").write_text("1")
-    model = lambda: observe(float(path.read_text()))  # noqa: E731
+    monkeypatch.setattr(trust, "unknown_part", lambda value: None)
+    scale = ctypes.c_double(1)
+    model = lambda: observe(scale.value)  # noqa: E731
     svi = SVI(model, no_guide, optim.SGD({"lr": 0.01}), AmpTraceELBO(compile=True))
-    with pytest.warns(PyroAmpWarning, match="no guard can see, so steps 3[34] to 50"):
+    with pytest.warns(PyroAmpWarning, match="no guard can see, so steps 20 to 50"):
         svi.fit(50, callback=change, progress=False)
 
 

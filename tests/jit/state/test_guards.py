@@ -1,8 +1,7 @@
 """The compiled step never optimises a stale model, and says when it cannot run."""
 
+import ctypes
 import dataclasses
-import math
-import os
 import random
 import sys
 import types
@@ -20,6 +19,7 @@ from torch import nn
 from pyro_amp import SVI, AmpTraceELBO, CompileError, PyroAmpWarning, keep_float32
 from pyro_amp.jit import tiers
 from pyro_amp.jit.backends.replay import REPLAY
+from pyro_amp.jit.state import trust
 from pyro_amp.optim import SGD
 from tests.helpers import assert_matches_stock, no_guide, run_python, store
 from tests.zoo import regression, regression_data
@@ -194,7 +194,7 @@ def test_a_cleared_loaded_or_edited_store(no_inductor):
     for change in changes:
         change()
         assert svi.step(1.0) == first and store()["p"].tolist() == pytest.approx([0.58] * 2)
-    assert elbo.compile_status.compilations == 1
+    assert elbo.compile_status.compiled and elbo.compile_status.compilations == 1
 
 
 def test_scratch_attributes_are_no_obstacle(check):
@@ -225,7 +225,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_what_cannot_be_compiled_runs_the_eager_way(cause, no_inductor):
+def test_what_cannot_be_compiled_runs_eagerly(cause, no_inductor):
     def run(elbo):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
@@ -233,9 +233,9 @@ def test_what_cannot_be_compiled_runs_the_eager_way(cause, no_inductor):
             batches=iter(range(9)), log=[], generator=np.random.default_rng(0)
         )
         svi = SVI(REFUSED[cause], no_guide, SGD({"lr": 0.01}), elbo)
-        return [svi.step(state) for _ in range(4)]
+        return [svi.step(state) for _ in range(6)]
 
-    with pytest.warns(PyroAmpWarning, match=f"{cause}.*test_compile_guards.py:[0-9]+") as caught:
+    with pytest.warns(PyroAmpWarning, match=f"{cause}.*test_guards.py:[0-9]+") as caught:
         losses = run(elbo := AmpTraceELBO(compile=True))
     assert (
         len(caught) == 1
@@ -247,13 +247,15 @@ def test_what_cannot_be_compiled_runs_the_eager_way(cause, no_inductor):
         run(AmpTraceELBO(compile="strict"))
 
 
-def test_what_no_guard_sees_is_caught_by_the_periodic_check(no_inductor, monkeypatch):
-    monkeypatch.setenv("TARGET", "1")
-    model = lambda: pull(float(os.getenv("TARGET")))  # noqa: E731
-    elbo = AmpTraceELBO(compile=True)
-    for _ in range(10):
+@pytest.mark.parametrize("compile", [True, "auto"])
+def test_what_no_guard_sees_is_caught_by_the_periodic_check(compile, no_inductor, monkeypatch):
+    monkeypatch.setattr(trust, "unknown_part", lambda value: None)
+    target = ctypes.c_double(1)
+    model = lambda: pull(target.value)  # noqa: E731
+    elbo = AmpTraceELBO(compile=compile)
+    for _ in range(12):
         elbo.loss_and_grads(model, no_guide)
-    monkeypatch.setenv("TARGET", "5")
+    target.value = 5
     with pytest.warns(PyroAmpWarning, match="no guard can see"):
         losses = [elbo.loss_and_grads(model, no_guide) for _ in range(30)]
     assert losses[-1] == pytest.approx(Trace_ELBO().loss(model, no_guide))
@@ -261,15 +263,15 @@ def test_what_no_guard_sees_is_caught_by_the_periodic_check(no_inductor, monkeyp
 
 def test_a_step_that_keeps_changing_ends_up_eager(no_inductor):
     def model(value):
-        pull(math.exp(value))
+        pull(float(value))
 
     elbo = AmpTraceELBO(compile=True)
-    for _ in range(3):
+    for _ in range(5):
         assert_matches_stock(elbo, model, no_guide, 0.0)
     with pytest.warns(PyroAmpWarning, match="keeps changing") as caught:
         for step in range(30):
             assert_matches_stock(elbo, model, no_guide, step / 10)
-    assert len(caught) == 1 and elbo.compile_status.compilations < 15
+    assert len(caught) == 1 and elbo.compile_status.compilations <= 3
     elbo.loss_and_grads(model, no_guide, 0.0)
     assert elbo.compile_status.compiled
 
@@ -291,13 +293,13 @@ def test_a_wrong_compilation_is_not_used(monkeypatch):
 
     monkeypatch.setattr(tiers, "BACKENDS", [REPLAY._replace(name="bad", compile=miscompile)])
     with pytest.warns(PyroAmpWarning, match="the bad back end disagrees"):
-        assert_matches_stock(elbo := AmpTraceELBO(compile=True), pull, no_guide, 3.0)
+        assert_matches_stock(elbo := AmpTraceELBO(compile="strict"), pull, no_guide, 3.0)
     assert elbo.compile_status.backend == "replay"
 
 
 def test_users_are_told_of_a_long_compilation(c_backend, capsys, monkeypatch):
     monkeypatch.setattr(tiers, "_LONG_GRAPH", 10)
-    assert_matches_stock(AmpTraceELBO(compile=True), pull, no_guide, 3.0)
+    assert_matches_stock(AmpTraceELBO(compile="strict"), pull, no_guide, 3.0)
     assert "compiling the step" in capsys.readouterr().err
 
 

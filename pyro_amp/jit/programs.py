@@ -1,0 +1,190 @@
+"""The programs of one function: when to record another, and checking them now and then."""
+
+import math
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from pyro_amp._internal.warnings import warn
+from pyro_amp.jit import budget, structure
+from pyro_amp.jit.budget import Account, Budget
+from pyro_amp.jit.capture import Capturer, is_finite
+from pyro_amp.jit.host import Host
+from pyro_amp.jit.observed_call import ObservedCall
+from pyro_amp.jit.program import Program
+from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.status import SWITCH, Reporter, is_switched_off
+from pyro_amp.jit.tiers import Tiers
+
+Result = TypeVar("Result")
+MOST_PROGRAMS = 64
+# A check costs about two eager calls. The longest gaps keep that to a few per cent of the time.
+FIRST_CHECK, CHECK_GROWTH = 16, 32
+GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
+_MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
+_SWITCHED_OFF = Refusal(f"{SWITCH} is 0", "Unset it, or pass compile=True.")
+_ON_A_GPU = Refusal("the default compiles only on a CPU so far", "Pass compile=True to try it.")
+
+
+class Finished(NamedTuple, Generic[Result]):
+    """In place of a program: the call has been made eagerly."""
+
+    result: Result
+
+
+class Programs(Generic[Result]):
+    """`recorded` has them, the newest first.
+
+    Args:
+        eager: Makes a call without a graph.
+        first_wait: Unless the mode is strict, nothing is recorded before so many calls.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Result],
+        eager: Callable[[tuple], Result],
+        host: Host,
+        tiers: Tiers,
+        reporter: Reporter,
+        must_be_finite: bool,
+        first_wait: int,
+    ) -> None:
+        self.recorded: list[Program] = []
+        self.budget = Budget(tiers.runs_of)
+        self._function, self._eager, self._host = function, eager, host
+        self._tiers, self._reporter = tiers, reporter
+        self._must_be_finite, self._first_wait = must_be_finite, first_wait
+        self._capturer = Capturer(function, host, tiers, must_be_finite)
+
+    def serve_miss(self, args: tuple) -> Program | Finished[Result]:
+        """For a call that no program has served: one that will, if that pays; or the eager call."""
+        tables, reporter = self._host.tables(), self._reporter
+        for program in self.recorded:
+            if program.follow_new_parameters(args, tables):
+                return program
+        self.recorded = [p for p in self.recorded if p.misses <= _MISSES_PER_RUN * (p.runs + 1)]
+        if refusal := self._obstacle_to_the_default(args):
+            reporter.refuse(refusal)
+            return Finished(self._eager(args))
+        account = self.budget.account(args)
+        is_early = self._tiers.calls < self._first_wait and reporter.mode != "strict"
+        if account.owed or (account.waited >= account.wait(reporter.mode) and not is_early):
+            return self._observe(args, account)
+        if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
+            reporter.refuse(refusal)
+        else:
+            reporter.reason = budget.TOO_EARLY
+        sizes = list(map(len, tables))
+        result = self._eager(args)
+        has_made_parameters = sizes != list(map(len, self._host.tables()))
+        account.waited = 0 if has_made_parameters else account.waited + 1
+        return Finished(result)
+
+    def record_now(self, args: tuple) -> None:
+        """Try, for a caller that knows it to pay. That costs one call, whose result is dropped."""
+        if refusal := self._obstacle_to_the_default(args):
+            return self._reporter.refuse(refusal)
+        call = ObservedCall(self._function, args, self._host)
+        if call.is_setting_up:
+            call = ObservedCall(self._function, args, self._host)
+        self._record(args, call, self.budget.account(args))
+
+    def _obstacle_to_the_default(self, args: tuple) -> Refusal | None:
+        self._tiers.is_unasked = self._reporter.mode == "auto"
+        if not self._tiers.is_unasked:
+            return None
+        if is_switched_off("auto"):
+            return _SWITCHED_OFF
+        values = structure.first_leaves((args, *self._host.tables()))
+        return _ON_A_GPU if any(isinstance(v, Tensor) and not v.is_cpu for v in values) else None
+
+    def _observe(self, args: tuple, account: Account) -> Program | Finished[Result]:
+        """Make the call under observation, and if it is understood, record it."""
+        reporter, mode = self._reporter, self._reporter.mode
+        self._tiers.release_memory()
+        call = ObservedCall(self._function, args, self._host)
+        wait = budget.calls_to_afford(call.operators.work) if mode == "auto" else 0
+        if self._must_be_finite and not is_finite(call.result):
+            reporter.reason, account.waited = "the step was not finite", 0
+        elif mode == "strict" and (call.is_setting_up or call.refusal):
+            # This call stands. A trial shows what the next will do, so a refusal comes at once.
+            if self._record(args, ObservedCall(self._function, args, self._host), account):
+                reporter.reason, reporter.backend = None, "replay"
+        elif call.is_setting_up and not account.least_wait:
+            reporter.reason = "the step was still making its parameters or state"
+            account.waited, account.least_wait = 0, budget.FIRST_WAIT[mode]
+        elif wait == math.inf and not call.refusal:
+            reporter.is_understood = True
+            account.note_refusal(budget.GAINS_LITTLE, was_recorded=True)
+            reporter.refuse(budget.GAINS_LITTLE)
+        elif wait > account.waited and not (call.refusal or account.graphs):
+            reporter.is_understood, reporter.reason = True, budget.TOO_EARLY
+            account.least_wait, account.refusal = wait, None
+        elif program := self._record(args, call, account):
+            return program
+        self._tiers.calls += 1
+        return Finished(call.result)
+
+    def _record(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
+        """Undo `call` and give a program for it; or leave it standing, and report why."""
+        was_owed, account.owed = account.owed > 0, max(account.owed - 1, 0)
+        try:
+            if call.refusal is not None:
+                raise call.refusal
+            if self._tiers.is_unasked and call.operators.leaves_the_cpu:
+                raise Refusal(*_ON_A_GPU.args)
+            self._forget_outdated(args)
+            program = self._capturer.capture(args, call)
+        except Refusal as refusal:
+            # The copy has no traceback, which holds the call's tensors.
+            account.note_refusal(Refusal(*refusal.args), was_recorded=call.refusal is None)
+            self._reporter.is_understood = False
+            self._reporter.refuse(refusal)
+            return None
+        digest = program.graph.digest
+        if was_owed and digest in account.graphs:
+            account.owed = max(account.owed - 1, 0)
+        else:
+            account.note_recording(digest)
+        program.last_checked_call, program.next_check = self._tiers.calls, FIRST_CHECK
+        self.recorded = [program, *self.recorded[: MOST_PROGRAMS - 1]]
+        self._reporter.digests.add(digest)
+        self._reporter.is_understood = True
+        return program
+
+    def _forget_outdated(self, args: tuple) -> None:
+        """Drop the programs whose parameters are gone; learn from the rest which numbers change."""
+        alive = self._host.table_ids()
+        self.recorded = [
+            program
+            for program in self.recorded
+            if all(id(value) in alive for table in program.tables for value in table.values())
+        ]
+        for program in self.recorded:
+            self._capturer.varying |= program.changed_numbers(args)
+
+    def passes_check(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:
+        """Make a real call on the side, in case the function reads what nothing can see."""
+        calls, reporter = self._tiers.calls, self._reporter
+        in_doubt = f"{program.last_checked_call + 1} to {calls}"
+        program.runs_checked, program.last_checked_call = program.runs, calls
+        is_slow = reporter.backend == "replay" or program.graph.mean_result_size > HEAVY_ELEMENTS
+        gap = min(program.runs * (CHECK_GROWTH - 1), GAP_IF_SLOW if is_slow else LONGEST_GAP)
+        program.next_check = program.runs + max(gap, FIRST_CHECK)
+        program.tier.ready.clear()  # So that its back end is compared with replay again.
+        if (wrong := self._capturer.disagreement(program, args, inputs)) is None:
+            return True
+        refusal = Refusal(
+            f"the model changed in a way that no guard can see, so steps {in_doubt} may have used "
+            f"its earlier form (the graph now differs on {wrong})",
+            "Pass what changes as an argument, or keep it in an attribute.",
+        )
+        account = self.budget.account(args)
+        account.refusal, account.least_wait, account.owed = refusal, math.inf, 0
+        self.recorded, reporter.is_understood = [], False
+        if reporter.mode == "auto":  # It is otherwise quiet, but results are in doubt.
+            warn(f"Running uncompiled from now on: {refusal}")
+        reporter.refuse(refusal)
+        return False
