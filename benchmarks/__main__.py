@@ -37,6 +37,8 @@ SECTIONS = {
     "cell2location": compiled.cell2location,
     "scaling": compiled.scaling,
     "backends": backends.speed,
+    "float64": backends.float64,
+    "baseline": backends.against_baseline,
     "limits": backends.limits,
     "optimizers": optimizers.speed,
     "compiled-optimizer": optimizers.against_torch_compile,

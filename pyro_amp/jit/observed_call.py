@@ -1,7 +1,7 @@
 """A real, eager call, watched so closely that it can be accounted for and undone."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
@@ -80,6 +80,19 @@ def _may_write(func: OpOverload) -> bool:
     return upstream.schema(func).is_mutable or "batch_norm" in func.name()
 
 
+@cache
+def _makes_new_memory(func: OpOverload) -> bool:
+    return not upstream.schema(func).is_mutable and "unsafe" not in func.name()
+
+
+def _dense(items: Iterable) -> list[Tensor]:
+    return [t for t in find(Tensor, items) if t.layout is torch.strided and not t.is_nested]
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 class _OperatorLog(upstream.DispatchMode):
     """Saves lasting tensors before they are written to, and measures the call."""
 
@@ -103,23 +116,21 @@ class _OperatorLog(upstream.DispatchMode):
     ) -> object:
         with upstream.without_function_modes():
             kwargs = kwargs or {}
-            if may_write := _may_write(func):
-                written = find(Tensor, upstream.written_arguments(func, args, kwargs))
-                dense = (tensor for tensor in written if tensor.layout is torch.strided)
-                self._sandbox.save(t for t in dense if t.data_ptr() not in self._made_here)
+            if _may_write(func):
+                written = _dense(upstream.written_arguments(func, args, kwargs))
+                self._sandbox.save(t for t in written if _address(t) not in self._made_here)
             if draws := torch.Tag.nondeterministic_seeded in func.tags:
                 self.follow_random_state()
             result = func(*args, **kwargs)
             if draws:
                 self._random_states.append(random_state.torch_state())
             self.selects_by_mask |= selects_by_mask(func, args)
-            is_dense = type(result) is Tensor and result.layout is torch.strided
-            if is_dense and not result.is_nested and not func.is_view:
-                self.leaves_the_cpu |= not result.is_cpu
-                self.lengths.update(result.shape)
-                self.work.add(func, args, result.numel())
-                if not may_write:
-                    self._made_here.add(result.data_ptr())
+            for tensor in () if func.is_view else _dense([result]):
+                self.leaves_the_cpu |= not tensor.is_cpu
+                self.lengths.update(tensor.shape)
+                self.work.add(func, args, tensor.numel())
+                if _makes_new_memory(func):
+                    self._made_here.add(_address(tensor))
             return result
 
 

@@ -263,7 +263,7 @@ def test_what_no_guard_sees_is_caught_by_the_periodic_check(compile, no_inductor
 
 def test_a_step_that_keeps_changing_ends_up_eager(no_inductor):
     def model(value):
-        pull(float(value))
+        pull(1 + float(value))
 
     elbo = AmpTraceELBO(compile=True)
     for _ in range(5):
