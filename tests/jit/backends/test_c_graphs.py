@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from pyro_amp.jit.backends.c import C, kernels, printer, program, schedule
+from pyro_amp.jit.backends.c import C, kernels, linker, program, schedule
 from pyro_amp.jit.backends.replay import REPLAY
 from tests.jit.backends.graphs import examples, record
 
@@ -115,7 +115,7 @@ def test_elementwise_work_is_never_stored():
 def test_the_source_depends_on_no_size_number_or_length_of_graph():
     def source(*functions):
         graph, _ = record(lambda: [x for function in functions for x in function()])
-        return printer.source(list(program.Program(graph, lanes=8, threads=1).kernels), 8)
+        return linker.parts(list(program.Program(graph, lanes=8, threads=1).kernels), 8)
 
     expected = source(likelihood(1000, 2.5))
     assert source(likelihood(333, 7.0)) == expected

@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import torch
 
-from pyro_amp.jit.backends.c import library
+from pyro_amp.jit.backends.c import C, cache, library
 from pyro_amp.jit.refusal import Refusal
+from tests.jit.backends.graphs import record
 
 
 class Setting:
@@ -18,6 +22,7 @@ class Setting:
         self._log.touch()
         compiler.write_text(f'#!/bin/sh\necho >> "{self._log}"\nexec {shutil.which("cc")} "$@"\n')
         compiler.chmod(0o700)
+        self.compiler = compiler
         self.cache = folder / "cache" / "kernels"
         self._monkeypatch = monkeypatch
         monkeypatch.setenv("CC", f'"{compiler}"')
@@ -26,7 +31,15 @@ class Setting:
     def answer(self, number=7, in_new_process=True):
         if in_new_process:
             self._monkeypatch.setattr(library, "_loaded", {})
-        return library.load(f"int answer(void) {{ return {number}; }}").answer()
+        part = library.Part(f"answer {number}", f"int answer(void) {{ return {number}; }}")
+        return library.load([part])[0].answer()
+
+    def use_script(self, commands):
+        self.compiler.write_text(f"#!/bin/sh\n{commands}\n")
+
+    @property
+    def libraries(self):
+        return list(self.cache.glob("*.so"))
 
     @property
     def builds(self):
@@ -55,9 +68,8 @@ def test_other_flags_or_another_cpu_build_anew(setting, monkeypatch):
 
 def test_a_cut_file_is_built_again(setting):
     setting.answer()
-    (path,) = setting.cache.iterdir()
+    (path,) = setting.libraries
     content = path.read_bytes()
-    path.unlink()  # This process has it mapped.
     path.write_bytes(content[: len(content) // 2])
     assert (setting.answer(), setting.answer(), setting.builds) == (7, 7, 2)
 
@@ -66,7 +78,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(setting):
     setting.answer()
     setting.cache.chmod(0o777)
     assert (setting.answer(), setting.answer(8), setting.builds) == (7, 8, 3)
-    assert len(list(setting.cache.iterdir())) == 1
+    assert len(setting.libraries) == 1
 
 
 def test_it_works_with_no_usable_folder(setting):
@@ -76,17 +88,92 @@ def test_it_works_with_no_usable_folder(setting):
 
 def test_the_files_used_longest_ago_are_dropped(setting, monkeypatch):
     setting.answer(1)
-    (first,) = setting.cache.iterdir()
-    monkeypatch.setattr(library, "_LARGEST_CACHE_BYTES", 2.5 * first.stat().st_size)
+    (first,) = setting.libraries
+    monkeypatch.setattr(cache, "_LARGEST_BYTES", 2.5 * first.stat().st_size)
     for number in (2, 1, 3):
         setting.answer(number)
-    assert first.exists() and len(list(setting.cache.iterdir())) == 2
+    assert first.exists() and len(setting.libraries) == 2
+    assert len(list(setting.cache.iterdir())) == 4  # And a note of what each holds.
 
 
 def test_builds_at_the_same_time_agree(setting):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(setting.answer, [5] * 4)) == [5] * 4
-    assert {path.suffix for path in setting.cache.iterdir()} == {".so"}
+    builds = setting.builds
+    assert (setting.answer(5), setting.builds) == (5, builds)
+
+
+def test_a_second_build_replaces_no_file(setting, monkeypatch):
+    setting.answer()
+    before = {path: path.stat().st_ino for path in setting.libraries}
+    monkeypatch.setattr(cache, "find", lambda *_: ())  # As when two processes start together.
+    assert (setting.answer(), setting.builds) == (7, 2)
+    assert {path: path.stat().st_ino for path in before} == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_file_of_the_cache_is_mapped_so_any_may_be_deleted(setting):
+    assert (setting.answer(), setting.answer(), setting.builds) == (7, 7, 1)
+    assert str(setting.cache) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_kernel_is_built_once_whichever_graphs_need_it(setting, monkeypatch):
+    x = torch.rand(5)
+
+    def builds_after(function):
+        monkeypatch.setattr(library, "_loaded", {})
+        graph, inputs = record(function)
+        torch.testing.assert_close(C.compile(graph).run(inputs), (0, function()))
+        return setting.builds
+
+    assert builds_after(lambda: [x.exp() + x, x.sum()]) == 1
+    assert builds_after(lambda: [x.exp()]) == 1
+    assert builds_after(lambda: [x.sin() * x]) == 2
+    assert builds_after(lambda: [(x + x.sin()).sum()]) == 2
+
+
+@pytest.mark.parametrize(
+    "commands, is_transient",
+    [
+        ("kill -INT $$", True),
+        ("sh -c 'kill -TERM $$'; exit $?", True),
+        ("echo 'cc: fatal error: Killed signal terminated program cc1' >&2; exit 1", True),
+        ("echo 'error: no such flag' >&2; exit 1", False),
+    ],
+)
+def test_only_a_compiler_that_was_killed_is_worth_another_try(setting, commands, is_transient):
+    setting.use_script(commands)
+    with pytest.raises(Refusal) as raised:
+        setting.answer()
+    assert raised.value.is_transient is is_transient
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-ffinite-math-only"])
+def test_a_script_that_has_the_last_word_on_arithmetic_is_refused(setting, flag):
+    setting.use_script(f'exec cc "$@" {flag}')
+    with pytest.raises(Refusal, match="would change results"):
+        C.compile(record(lambda: [torch.ones(3)])[0])
+
+
+def test_without_a_compiler_the_extra_is_named(setting, monkeypatch, tmp_path):
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(Refusal, match=r"pip install .pyro_amp\[compiler\]"):
+        setting.answer()
+
+
+def test_the_extra_is_found_where_there_is_no_other_compiler(setting, monkeypatch, tmp_path):
+    (package := tmp_path / "ziglang").mkdir()
+    (package / "__init__.py").touch()
+    script = f'#!/bin/sh\nshift\nPATH="{os.environ["PATH"]}" exec "{setting.compiler}" "$@"\n'
+    (package / "zig").write_text(script)
+    (package / "zig").chmod(0o700)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("CC")
+    assert (setting.answer(), setting.builds) == (7, 0)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert (setting.answer(), setting.builds) == (7, 1)
 
 
 @pytest.mark.parametrize(

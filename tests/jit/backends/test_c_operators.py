@@ -302,7 +302,7 @@ def assert_agrees(cases, settings):
 @pytest.mark.parametrize("cases", [ELEMENTWISE, REDUCING, MOVING], ids=["map", "reduce", "move"])
 def test_operators_agree_with_torch(cases):
     drawn = examples(st.tuples(SHAPES, DTYPES, st.integers(0, 2**30)), 4 * len(cases))
-    always = [((3, 19), f32, 0), ((2, 3), i64 if cases is ELEMENTWISE else f64, 1)]
+    always = [((3, 19), f32, 0), ((2, 19), f64, 1), ((2, 3), i64, 1)][: 2 + (cases is ELEMENTWISE)]
     settings = {name: always + drawn[start :: len(cases)] for start, name in enumerate(cases)}
     assert_agrees(cases, settings)
 
@@ -312,8 +312,11 @@ def test_operators_agree_with_torch(cases):
 def test_other_widths_of_vector_agree_with_torch(lanes, monkeypatch):
     monkeypatch.setattr(library, "instructions", lambda: (lanes, ""))
     cases = ELEMENTWISE | REDUCING
-    assert_agrees(cases, dict.fromkeys(cases, [((3, 37), f32, 0), ((37,), i64, 0)]))
-    test_tiled_products_agree_with_float64()
+    assert_agrees(
+        cases, dict.fromkeys(cases, [((3, 37), f32, 0), ((3, 37), f64, 0), ((37,), i64, 0)])
+    )
+    test_tiled_products_agree_with_float64(f32)
+    test_tiled_products_agree_with_float64(f64)
     for name in VECTOR_FUNCTIONS:
         test_vector_functions_are_accurate_over_all_of_float32(name)
 
@@ -348,7 +351,8 @@ def test_vector_functions_are_accurate_over_all_of_float32(name):
     torch.testing.assert_close(result, expected, rtol=6e-7, atol=atol, equal_nan=True)
 
 
-def test_tiled_products_agree_with_float64():
+@pytest.mark.parametrize("dtype", [f32, f64], ids=str)
+def test_tiled_products_agree_with_float64(dtype):
     sizes = st.tuples(*[st.sampled_from([20, 1, 2, 5, 8, 9, 33, 130, 1100])] * 3)
     pairs = []
     for (rows, terms, columns), seed in examples(st.tuples(sizes, st.integers(0, 999)), 150):
@@ -360,11 +364,14 @@ def test_tiled_products_agree_with_float64():
         pairs.append([torch.randn(2, rows, terms + 3)[..., 3:], torch.randn(2, terms, 1)])
     pairs.append([torch.ones(60, 20), torch.ones(20).index_fill_(0, torch.tensor(14), math.inf)])
     pairs.append([torch.ones(60, 20).index_fill_(1, torch.tensor(14), math.inf), torch.ones(20)])
+    pairs = [(left.to(dtype), right.to(dtype)) for left, right in pairs]
     graph, inputs = record(lambda: [left @ right for left, right in pairs])
     for result, (left, right) in zip(C.compile(graph).run(inputs)[1], pairs):
         scale = (left.abs() @ right.abs()).nan_to_num(posinf=1).max().item()
         expected = left.double() @ right.double()
-        torch.testing.assert_close(result.double(), expected, rtol=0, atol=3e-6 * scale)
+        torch.testing.assert_close(
+            result.double(), expected, rtol=0, atol=25 * torch.finfo(dtype).eps * scale
+        )
 
 
 def test_long_sums_keep_their_precision():

@@ -6,7 +6,7 @@ import torch
 
 from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
-from pyro_amp.jit.backends.c import library, printer
+from pyro_amp.jit.backends.c import library, linker
 from pyro_amp.jit.backends.c.executable import CExecutable
 from pyro_amp.jit.backends.c.lowering import obstacle
 from pyro_amp.jit.backends.c.program import Program
@@ -23,7 +23,9 @@ def _compile(graph: Graph) -> Executable:
         raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
     lanes = library.instructions()[0]
     program = Program(graph, lanes, torch.get_num_threads())
-    return CExecutable(graph, program, library.load(printer.source(list(program.kernels), lanes)))
+    kernels, driver = linker.link(list(program.kernels), lanes)
+    program.link(kernels)
+    return CExecutable(graph, program, driver)
 
 
 def _break_even(graph: Graph) -> float:

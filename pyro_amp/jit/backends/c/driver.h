@@ -1,7 +1,7 @@
-/* Runs a table. Each row has its length, how many rows from it on may run side by side, its
-   kernel, and that kernel's arguments. A length of 0 ends the table. */
+/* Runs a table. Each row has its length, how many rows from it on may run side by side, the
+   address of its kernel, and that kernel's arguments. A length of 0 ends the table. */
 
-static int (*const kernels[])(const i64 *, char *const *) = {KERNELS};
+typedef int (*kernel)(const i64 *, char *const *);
 
 /* GOMP_parallel of the OpenMP library that torch has loaded, so that we share its threads. */
 static void (*run_in_team)(void (*)(void *), void *, unsigned, unsigned);
@@ -14,7 +14,7 @@ static void take_rows(void *data) {
   for (int n; (n = __atomic_fetch_add(&work->taken, 1, __ATOMIC_RELAXED)) < work->rows[1];) {
     const i64 *row = work->rows;
     while (n--) row += row[0];
-    __atomic_fetch_or(&work->flags, kernels[row[2]](row + 3, work->bases), __ATOMIC_RELAXED);
+    __atomic_fetch_or(&work->flags, ((kernel)row[2])(row + 3, work->bases), __ATOMIC_RELAXED);
   }
 }
 
@@ -27,7 +27,7 @@ int run(const i64 *row, char *const *bases) {
       flags |= work.flags;
       for (i64 n = row[1]; n--;) row += row[0];
     } else {
-      flags |= kernels[row[2]](row + 3, bases);
+      flags |= ((kernel)row[2])(row + 3, bases);
       row += row[0];
     }
   }

@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 
-WITH_VECTOR_FORM = {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}  # In float32.
+FLOATS = (torch.float32, torch.float64)
+WITH_VECTOR_FORM = {"exp", "expm1", "log", "log1p", "tanh", "lgamma", "digamma"}  # In special.h.
 ONLY_SCALAR = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "erf", "erfc"}
 ONLY_SCALAR |= {"pow", "mod"}
 _VECTORISED_BY_TORCH = (WITH_VECTOR_FORM | ONLY_SCALAR) - {"lgamma", "digamma"}
@@ -21,7 +22,12 @@ def functions_in(code: str) -> frozenset[str]:
 def has_vector_form(code: str, dtype: torch.dtype) -> bool:
     if dtype is torch.bool:  # A vector holds true as -1, which only these operators treat right.
         return re.fullmatch(r"(\{\d+\}|[0&|^ ()]|[=!]=)*", code) is not None
-    return dtype is torch.float32 and functions_in(code).isdisjoint(ONLY_SCALAR)
+    return dtype in FLOATS and functions_in(code).isdisjoint(ONLY_SCALAR)
+
+
+def lanes_of(dtype: torch.dtype, float32_lanes: int) -> int:
+    """How many elements of this dtype a vector holds."""
+    return float32_lanes // 2 if dtype is torch.float64 else float32_lanes
 
 
 def is_faster_in_torch(code: str, dtype: torch.dtype, size: int) -> bool:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, is_vectorisable
+from pyro_amp.jit.backends.c.expressions import lanes_of
+from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, float_type, is_vectorisable
 from pyro_amp.jit.backends.c.statements import Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
 
@@ -28,11 +29,14 @@ class Line(NamedTuple):
 class Kernel(NamedTuple):
     is_heavy: bool
     is_vector: bool
+    real: torch.dtype | None  # What its vectors hold, or None if it needs neither kind of float.
     depth: int  # Of its loops.
     dtypes: tuple[torch.dtype, ...]
     # Each view's step in the innermost loop: 0, 1 or STRIDED, or None if it stays in a register.
     steps: tuple[int | None, ...]
     lines: tuple[Line, ...]
+    # If it sums columns, in panels: the views that are the same in every row. Otherwise empty.
+    same_in_rows: frozenset[int] = frozenset()
 
 
 class Launch(NamedTuple):
@@ -42,7 +46,7 @@ class Launch(NamedTuple):
 
 
 def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) -> Launch:
-    """`is_local` says whether no other group uses a memory."""
+    """The kernel and arguments for a group. `is_local` says if no other group uses a memory."""
     numbers: dict[View, int] = {}
     in_register = set()
     lines = []
@@ -56,10 +60,12 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     views = [view for view in numbers if view not in in_register]
     if group[0].action == "routine":
         views = [*group[0].operands, *group[0].writes]
-        kernel = Kernel(True, True, 4, (), (), (lines[0]._replace(operands=(), target=None),))
+        line = lines[0]._replace(operands=(), target=None)
+        kernel = Kernel(True, True, line.dtype, 4, (), (), (line,))
         return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])
     loops = merged(group[0].shape, [view.stride for view in views]) or [(1, (0,) * len(views))]
-    long = [loop for loop in reversed(loops) if loop[0] >= lanes]
+    real = next(filter(None, map(float_type, group)), None)
+    long = [loop for loop in reversed(loops) if loop[0] >= lanes_of(real or torch.float32, lanes)]
     size = math.prod(group[0].shape)
     is_heavy = size >= SMALLEST_FUSED and len(group) > 1
     is_vector = bool(long) and size >= _SMALLEST_IN_VECTORS and is_vectorisable(group[0])
@@ -71,6 +77,13 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     steps = {view: step if step in known else STRIDED for view, step in zip(views, loops[-1][1])}
     dtypes = tuple([view.dtype for view in numbers])
     classes = tuple(map(steps.get, numbers))
-    kernel = Kernel(is_heavy, is_vector, len(loops), dtypes, classes, tuple(lines))
+    real = real if is_vector else None
+    kernel = Kernel(is_heavy, is_vector, real, len(loops), dtypes, classes, tuple(lines))
+    if is_heavy and is_vector and len(loops) > 1:
+        same = frozenset(numbers[view] for view, step in zip(views, loops[-2][1]) if not step)
+        if any(
+            line.action == "sum" and line.target in same and classes[line.target] for line in lines
+        ):
+            kernel = kernel._replace(same_in_rows=same)
     lengths, strides = zip(*loops)
     return Launch(kernel, lengths, list(zip(views, zip(*strides))))

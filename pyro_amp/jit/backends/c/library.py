@@ -1,31 +1,42 @@
-"""Building C source into a loaded library, and keeping the result on disk."""
+"""Finding a C compiler, and turning source into loaded libraries."""
 
 import ctypes
-import hashlib
+import importlib.util
 import os
 import platform
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
-import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from pyro_amp.jit.backends.c import cache
 from pyro_amp.jit.refusal import Refusal
 
-_LARGEST_CACHE_BYTES = 64 * 2**20
-# Never -ffast-math: NaN and infinities must behave as they do in torch.
-_FLAGS = "-std=gnu11 -O1 -shared -fPIC -w -fwrapv -fno-strict-aliasing -fno-math-errno"
-_FLAGS += " -ffp-contract=fast -fexpensive-optimizations"
+_FLAGS = "-std=c11 -O1 -shared -fPIC -w -fwrapv -fno-strict-aliasing -fexpensive-optimizations"
+# Arithmetic must be torch's. These come after the user's flags, and so undo any that loosen it.
+_FLAGS += " -fno-fast-math -fno-unsafe-math-optimizations -fno-finite-math-only"
+_FLAGS += " -fno-single-precision-constant -ffp-contract=off -fno-math-errno"
 # Lanes and flags for each kind of CPU that torch tells apart.
 _INSTRUCTIONS = {
     "AVX2": (8, "-mavx2 -mfma"),
     "AVX512": (16, "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"),
 }
-_loaded: dict[str, ctypes.CDLL] = {}
+_loaded: dict[str, ctypes.CDLL] = {}  # By the key of each part in them.
+
+
+class Part(NamedTuple):
+    """Some C source. Its name stands for all in `code` and `prelude` that could change it."""
+
+    name: str
+    code: str
+    prelude: str = ""
 
 
 def instructions() -> tuple[int, str]:
@@ -33,102 +44,106 @@ def instructions() -> tuple[int, str]:
     return _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), (4, ""))
 
 
-def _command() -> list[str]:
+def zig() -> list[str] | None:
+    """The command of the compiler that `pyro_amp[compiler]` installs, if that is installed."""
+    package = importlib.util.find_spec("ziglang")
+    path = package and package.origin and shutil.which(Path(package.origin).with_name("zig"))
+    return [str(path), "cc"] if path else None
+
+
+def _compiler() -> list[str]:
     try:
-        name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        chosen = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
         raise Refusal(f"CC is not a command ({error})", "Correct or unset it.") from error
     if os.name != "posix":
         raise Refusal("the C back end needs Linux or macOS", "On Windows, use WSL.")
-    if (path := shutil.which(name)) is None:
-        raise Refusal(
-            f"the C compiler {name!r} was not found", "Install gcc or clang, or point CC at one."
-        )
-    return [path, *options, *_FLAGS.split(), *instructions()[1].split()]
+    for name in chosen[:1] or ["cc", "gcc", "clang"]:
+        if path := shutil.which(name):
+            return [path, *chosen[1:]]
+    if chosen:
+        raise Refusal(f"the C compiler {chosen[0]!r} was not found", "Install it, or unset CC.")
+    if command := zig():
+        return command
+    raise Refusal(
+        "the C compiler 'cc' was not found",
+        'Install one with `pip install "pyro_amp[compiler]"`, or point CC at gcc or clang.',
+    )
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def _was_killed(result: subprocess.CompletedProcess[str]) -> bool:
+    """Whether a signal ended the compiler, or a program that a shell, gcc or clang ran for it."""
+    reports = ("signal terminated program", "terminated with signal", "failed due to signal")
+    by_shell = result.returncode - 128 in signal.valid_signals()
+    return result.returncode < 0 or by_shell or any(text in result.stderr for text in reports)
 
 
-def _is_private(path: Path) -> bool:
-    status = path.stat()
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
-
-
-def _cache_folder() -> Path | None:
-    """None if there can be none, or if others could put code there for us to run."""
-    with suppress(OSError, RuntimeError):
-        if not (chosen := os.environ.get("PYRO_AMP_CACHE_DIR")):
-            chosen = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/pyro_amp"
-        folder = Path(chosen).expanduser().resolve() / "kernels"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder):
-            return folder
-    return None
-
-
-def _from_cache(folder: Path, key: str) -> ctypes.CDLL | None:
-    """A file's name ends in the digest of its content, so a damaged one is never loaded."""
-    for path in folder.glob(f"{key}-*.so"):
-        with suppress(OSError):  # Another process may be clearing the cache.
-            if _is_private(path) and path.stem == f"{key}-{_digest(path.read_bytes())}":
-                library = ctypes.CDLL(str(path))
-                with suppress(OSError):
-                    os.utime(path, (time.time(),) * 2)
-                return library
-    return None
-
-
-def _keep(built: Path, folder: Path, key: str) -> None:
-    """Then drop the files that were used longest ago, down to the limit."""
-    content = built.read_bytes()
-    handle, partial = tempfile.mkstemp(".partial", dir=folder)
-    with open(handle, "wb") as file:
-        file.write(content)
-    os.replace(partial, folder / f"{key}-{_digest(content)}.so")
-    files = [(path.stat(), path) for path in (*folder.glob("*.so"), *folder.glob("*.partial"))]
-    total = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        total += status.st_size
-        if total > _LARGEST_CACHE_BYTES:
-            path.unlink()
-
-
-def _build(command: list[str], source: str, key: str, folder: Path | None) -> ctypes.CDLL:
+def build(command: Sequence[str], parts: Iterable[Part]) -> bytes:
+    """The content of a shared library of these parts. `command` is the compiler, with any flags."""
+    sources: dict[str, list[str]] = {}
+    for part in parts:
+        sources.setdefault(part.prelude, [part.prelude]).append(part.code)
     with tempfile.TemporaryDirectory(prefix="pyro_amp-") as scratch:
-        built = Path(scratch, f"{key}.so")
-        arguments = [*command, "-x", "c", "-", "-o", str(built), "-lm"]
+        built = Path(scratch, "kernels.so")
+        files = [Path(scratch, f"kernels{number}.c") for number in range(len(sources))]
+        for file, source in zip(files, sources.values()):
+            file.write_text("\n".join(source))
+        arguments = [*command, *_FLAGS.split(), *map(str, files), "-o", str(built), "-lm"]
         result = subprocess.run(
-            arguments, input=source, capture_output=True, text=True, errors="replace"
+            arguments, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
-        if result.returncode:
-            lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-            reason = next((line for line in lines if "error" in line), lines[-1])
-            raise Refusal(
-                f"the C compiler {command[0]} failed ({reason[:300]})",
-                "Point CC at a working gcc (9 or later) or clang.",
-            )
-        if folder is not None:
-            with suppress(OSError):  # A full or read-only cache only costs the next start time.
-                _keep(built, folder, key)
-        return (folder and _from_cache(folder, key)) or ctypes.CDLL(str(built))
+        if not result.returncode:
+            return built.read_bytes()
+    if _was_killed(result):
+        cause = f"the C compiler {command[0]} was stopped by a signal"
+        raise Refusal(cause, "It will be tried again.", is_transient=True)
+    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+    reason = next((line for line in lines if "error" in line), lines[-1])
+    raise Refusal(
+        f"the C compiler {command[0]} failed ({reason[:300]})",
+        "Point CC at a working gcc (9 or later) or clang.",
+    )
 
 
-def load(source: str) -> ctypes.CDLL:
-    """The source holds all of our code that the library has, so it stands for our version too."""
-    command = _command()
+def _open_copy(content: bytes, folder: Path | None) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="pyro_amp-", dir=folder) as file:
+        file.write(content)
+        file.flush()
+        return ctypes.CDLL(file.name)
+
+
+def _open(content: bytes, cache_folder: Path | None) -> ctypes.CDLL:
+    """Load a copy of our own. On NFS, a mapped file that another host deletes is a SIGBUS."""
+    with suppress(OSError):  # The temporary folder may not allow programs to run.
+        return _open_copy(content, None)
+    return _open_copy(content, cache_folder)
+
+
+def load(parts: Sequence[Part]) -> list[ctypes.CDLL]:
+    """A library for each part. What neither this process nor the cache has is built in one go."""
+    command = [*_compiler(), *instructions()[1].split()]
     compiler = os.stat(command[0])
     system = platform.system(), platform.machine(), platform.libc_ver()
-    key = _digest(repr((source, command, compiler.st_size, compiler.st_mtime, system)).encode())
-    if key not in _loaded:
-        folder = _cache_folder()
-        try:
-            cached = folder and _from_cache(folder, key)
-            _loaded[key] = cached or _build(command, source, key, folder)
-        except OSError as error:
-            raise Refusal(
-                f"compiled C code could not be built or loaded ({error})",
-                "Check CC, and point TMPDIR at a folder where you may write and run programs.",
-            ) from error
-    return _loaded[key]
+    setting = repr((command, _FLAGS, compiler.st_size, compiler.st_mtime, system))
+    keys = [cache.digest(f"{setting}{part.name}".encode()) for part in parts]
+    missing = {key: part for key, part in zip(keys, parts) if key not in _loaded}
+    try:
+        folder = cache.usable_folder() if missing else None
+        for content, held in cache.find(folder, missing) if folder else ():
+            _remember(_open(content, folder), held)
+        if missing := {key: part for key, part in missing.items() if key not in _loaded}:
+            content = build(command, missing.values())
+            _remember(_open(content, folder), missing)
+            if folder:
+                with suppress(OSError):  # A full or read-only cache only costs the next start time.
+                    cache.keep(folder, content, missing)
+    except OSError as error:
+        raise Refusal(
+            f"compiled C code could not be built or loaded ({error})",
+            "Check CC, and point TMPDIR at a folder where you may write and run programs.",
+        ) from error
+    return [_loaded[key] for key in keys]
+
+
+def _remember(library: ctypes.CDLL, keys: Iterable[str]) -> None:
+    _loaded.update(dict.fromkeys(keys, library))

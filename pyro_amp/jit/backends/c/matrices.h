@@ -1,7 +1,7 @@
 /* Routines for small and thin matrices. A row of the table gives each one four lengths, and then
    for each matrix, its address and its four strides. */
 
-/* The float32 product, a tile of `height` rows and `width` vectors at a time.
+/* The product, a tile of `height` rows and `width` vectors at a time.
 
    Where the rows of `b` are contiguous, a vector holds neighbouring results. Where instead both
    factors are contiguous along the sum (`is_dot`), it holds parts of one result. A tile that
@@ -15,9 +15,9 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
   const struct matrix a = given[0], b = given[1], c = given[2];
   const int across = is_dot ? 1 : LANES, along = is_dot ? LANES : 1;
   for (i64 batch = 0; batch < batches; batch++) {
-    const float *left = (float *)ADDRESS(a.address) + batch * a.batch;
-    const float *right = (float *)ADDRESS(b.address) + batch * b.batch;
-    float *result = (float *)ADDRESS(c.address) + batch * c.batch;
+    const real *left = (real *)ADDRESS(a.address) + batch * a.batch;
+    const real *right = (real *)ADDRESS(b.address) + batch * b.batch;
+    real *result = (real *)ADDRESS(c.address) + batch * c.batch;
     for (i64 top = 0; top < rows; top += height)
       for (i64 first = 0; first < columns; first += width * across) {
         i64 i[8], j[8], k = 0;
@@ -27,12 +27,12 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
           j[w] = min_i(first + w * across, columns - across);
           sum[r][w] = VEC(0);
         }
-#define LOAD(p) load_next_float(p, 1)
+#define LOAD(p) load_next_real(p, 1)
 #define LEFT (is_dot ? LOAD(left + i[r] * a.row + k) : VEC(left[i[r] * a.row + k * a.term]))
 #define RIGHT LOAD(is_dot ? right + j[w] * b.column + k : right + k * b.term + j[w])
         for (int is_first = 1;; is_first = 0) { /* In blocks, for precision. */
           for (i64 end = min_i(k + 128 * along, terms - along + 1); k < end; k += along)
-            TILE sum[r][w] += LEFT * RIGHT;
+            TILE sum[r][w] = fused(LEFT, RIGHT, sum[r][w]);
           if (__builtin_expect(!is_first, 0)) TILE sum[r][w] += ((volatile vec(*)[3])earlier)[r][w];
           if (k + along > terms) break;
           TILE ((volatile vec(*)[3])earlier)[r][w] = sum[r][w], sum[r][w] = VEC(0);
@@ -40,10 +40,10 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
         if (is_dot && k < terms) {
           mask fresh = lanes_from(k + LANES - terms);
           k = terms - LANES;
-          TILE sum[r][w] += sel_v(fresh, LEFT, 0) * sel_v(fresh, RIGHT, 0);
+          TILE sum[r][w] = fused(sel_v(fresh, LEFT, 0), sel_v(fresh, RIGHT, 0), sum[r][w]);
         }
         TILE {
-          float *place = result + i[r] * c.row + j[w] * (is_dot ? c.column : 1);
+          real *place = result + i[r] * c.row + j[w] * (is_dot ? c.column : 1);
           if (is_dot) *place = across_sum(sum[r][w]); else *(unaligned *)place = sum[r][w];
         }
       }
@@ -63,25 +63,26 @@ INLINE vec four_sums(const vec *x) {
   return y;
 }
 
-/* A regression's `x @ weight`: four rows or more, times a column that fits in `whole` vectors and
+/* A regression's `x @ weight`: four rows or more, times a column that fits in `full` vectors and
    a last one. In rows so short, `product` would spend most of its time on addresses. */
-INLINE int narrow_product(const i64 *row, char *const *bases, int whole) {
+INLINE int narrow_product(const i64 *row, char *const *bases, int full) {
   const i64 batches = row[0], rows = row[1], last = row[3] - LANES;
   const struct matrix *given = (const struct matrix *)(row + 4);
   const struct matrix a = given[0], b = given[1], c = given[2];
-  const mask fresh = lanes_from(whole * LANES - last);
+  const mask fresh = lanes_from(full * LANES - last);
   for (i64 batch = 0; batch < batches; batch++) {
-    const float *left = (float *)ADDRESS(a.address) + batch * a.batch;
-    const float *right = (float *)ADDRESS(b.address) + batch * b.batch;
-    float *result = (float *)ADDRESS(c.address) + batch * c.batch;
+    const real *left = (real *)ADDRESS(a.address) + batch * a.batch;
+    const real *right = (real *)ADDRESS(b.address) + batch * b.batch;
+    real *result = (real *)ADDRESS(c.address) + batch * c.batch;
     const vec end = sel_v(fresh, LOAD(right + last), 0);
     for (i64 done = 0; done < rows; done += 4) {
       const i64 top = min_i(done, rows - 4);
       vec sum[4];
       UNROLLED for (int r = 0; r < 4; r++) {
-        const float *own = left + (top + r) * a.row;
+        const real *own = left + (top + r) * a.row;
         sum[r] = sel_v(fresh, LOAD(own + last), 0) * end;
-        UNROLLED for (int k = 0; k < whole * LANES; k += LANES) sum[r] += LOAD(own + k) * LOAD(right + k);
+        UNROLLED for (int k = 0; k < full * LANES; k += LANES)
+          sum[r] = fused(LOAD(own + k), LOAD(right + k), sum[r]);
       }
       const vec sums = four_sums(sum);
       UNROLLED for (int r = 0; r < 4; r++) result[(top + r) * c.row] = sums[r * LANES / 4];
@@ -97,11 +98,11 @@ INLINE int narrow_product(const i64 *row, char *const *bases, int whole) {
 #define EACH_ELEMENT                                                     \
   for (i64 p = 0; p < row[0]; p++) for (i64 q = 0; q < row[1]; q++)     \
     for (i64 i = 0; i < row[2]; i++) for (i64 j = 0; j < row[3]; j++)
-#define TRIANGULAR(T)                                                                   \
+#define TRIANGULAR(T, mad)                                                              \
   INLINE int solve_##T(const i64 *restrict row, char *const *restrict bases, int is_unit) { \
     EACH_ELEMENT {                                                                      \
       T rest = AT(T, 0, i, j);                                                          \
-      for (i64 k = 0; k < i; k++) rest -= AT(T, 1, i, k) * AT(T, 2, k, j);              \
+      for (i64 k = 0; k < i; k++) rest = mad(-AT(T, 1, i, k), AT(T, 2, k, j), rest);    \
       AT(T, 2, i, j) = is_unit ? rest : rest / AT(T, 1, i, i);                          \
     }                                                                                   \
     return 0;                                                                           \
@@ -109,9 +110,10 @@ INLINE int narrow_product(const i64 *row, char *const *bases, int whole) {
   INLINE int cholesky_##T(const i64 *restrict row, char *const *restrict bases) {       \
     EACH_ELEMENT {                                                                      \
       double rest = AT(T, 0, i, j);                                                     \
-      for (i64 k = 0; k < j && j <= i; k++) rest -= (double)AT(T, 1, i, k) * AT(T, 1, j, k); \
+      for (i64 k = 0; k < j && j <= i; k++)                                         \
+        rest = mad_d(-AT(T, 1, i, k), AT(T, 1, j, k), rest);                            \
       AT(T, 1, i, j) = j > i ? 0 : j == i ? sqrt_d(rest) : rest / AT(T, 1, j, j);       \
     }                                                                                   \
     return 0;                                                                           \
   }
-TRIANGULAR(float) TRIANGULAR(double)
+TRIANGULAR(float, mad_f) TRIANGULAR(double, mad_d)

@@ -2,6 +2,7 @@
 
 import torch
 
+from pyro_amp.jit.backends.c.expressions import FLOATS, lanes_of
 from pyro_amp.jit.backends.c.operators import positions, rule
 from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED
 from pyro_amp.jit.backends.c.statements import Builder, Statement, Unsupported
@@ -18,9 +19,10 @@ _LARGEST_CACHED = 2**17  # Elements.
 def _tiled(b: Builder, left: View, right: View) -> View | None:
     """A call of matrices.h, for factors of the shape (batches, rows, columns, terms)."""
     batches, rows, columns, terms = left.shape
-    is_dot = left.stride[3] == right.stride[3] == 1 and terms >= b.lanes
-    if right.stride[2] == 1 and columns >= b.lanes:
-        is_dot, width = False, min(3, -(-columns // b.lanes))
+    lanes = lanes_of(left.dtype, b.lanes)
+    is_dot = left.stride[3] == right.stride[3] == 1 and terms >= lanes
+    if right.stride[2] == 1 and columns >= lanes:
+        is_dot, width = False, min(3, -(-columns // lanes))
     elif is_dot and rows >= columns:
         width = min(3, columns)
     else:
@@ -28,10 +30,10 @@ def _tiled(b: Builder, left: View, right: View) -> View | None:
     is_thin = min(rows, columns, terms) <= _THIN and columns * terms <= _LARGEST_CACHED
     if rows * columns * terms > _SMALL and not is_thin:
         return None
-    target = b.new((batches, rows, columns, 1), torch.float32)
+    target = b.new((batches, rows, columns, 1), left.dtype)
     code = f"product(row, bases, {is_dot:d}, {1 if rows == 1 else 4}, {width})"
-    if is_dot and columns == 1 and rows >= 4 and terms <= _NARROW:
-        code = f"narrow_product(row, bases, {(terms - 1) // b.lanes})"
+    if is_dot and columns == 1 and rows >= 4 and terms <= _NARROW and lanes >= 4:
+        code = f"narrow_product(row, bases, {(terms - 1) // lanes})"
     b.steps.append(Statement("routine", code, left.dtype, (left, right), target.expand(left.shape)))
     return target
 
@@ -44,10 +46,12 @@ def _product(b: Builder, out: View, left: View, right: View) -> View:
     shape = _, rows, columns, terms = *left.shape[:2], right.shape[2], left.shape[2]
     left, right = left.insert(2).expand(shape), right.permute([0, 2, 1]).insert(1).expand(shape)
     if terms <= 4 and out.size >= SMALLEST_FUSED:  # Written out, it fuses and is never stored.
-        code = " + ".join(f"{{{2 * term}}} * {{{2 * term + 1}}}" for term in range(terms))
+        code = "{0} * {1}"
+        for term in range(1, terms):
+            code = f"mad({{{2 * term}}}, {{{2 * term + 1}}}, {code})"
         factors = [side.narrow(3, term, 1) for term in range(terms) for side in (left, right)]
         return b.map(code, out.dtype, *factors)
-    if out.dtype is torch.float32 and left.size > _TINY:
+    if out.dtype in FLOATS and left.size > _TINY:
         # With a wide matrix and a vector, a plain loop is as fast, and fuses with what feeds it.
         matrix = left if columns == 1 else right
         is_wide = any(n >= 256 and step == 1 for n, step in zip(shape, matrix.stride))

@@ -11,14 +11,15 @@ from pyro_amp.jit.backends.c.expressions import ONLY_SCALAR, WITH_VECTOR_FORM, f
 from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
-_FOR_INTEGERS = {"sel", "max", "min", "abs"}
+_FOR_INTEGERS = {"sel", "max", "min", "abs", "mad"}
 _PLAIN = (WITH_VECTOR_FORM | ONLY_SCALAR) - {"pow", "mod"}
 _PLAIN |= {"abs", "sqrt", "floor", "ceil", "round", "trunc"}
 FORMULAS = {
     **{name: name + "({self})" for name in sorted(_PLAIN)},
-    "add": "{self} + {alpha} * {other}",
-    "sub": "{self} - {alpha} * {other}",
-    "rsub": "{other} - {alpha} * {self}",
+    # `mad` multiplies and adds with one rounding. It stands just where torch's kernels do that.
+    "add": "mad({alpha}, {other}, {self})",
+    "sub": "mad(-{alpha}, {other}, {self})",
+    "rsub": "mad(-{alpha}, {self}, {other})",
     "mul": "{other} * {self}",
     "div": "{self} / {other}",
     "neg": "-{self}",
@@ -32,15 +33,15 @@ FORMULAS = {
     "minimum": "min({self}, {other})",
     "clamp_min": "max({self}, {min})",
     "clamp_max": "min({self}, {max})",
-    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcmul": "mad({value} * {tensor1}, {tensor2}, {self})",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
-    "lerp": "sel(abs({weight}) < num(0.5), {self} + ({end} - {self}) * {weight},"
-    " {end} - ({end} - {self}) * (1 - {weight}))",
+    "lerp": "sel(abs({weight}) < num(0.5), mad({weight}, {end} - {self}, {self}),"
+    " mad({weight} - 1, {end} - {self}, {end}))",
     "logaddexp": "max({self}, {other})"
     " + log1p(exp(sel({self} == {other}, 0, -abs({self} - {other}))))",
     "sigmoid": "1 / (1 + exp(-{self}))",
     "sigmoid_backward": "(1 - {output}) * {grad_output} * {output}",
-    "tanh_backward": "(1 - {output} * {output}) * {grad_output}",
+    "tanh_backward": "mad(-{output}, {output}, 1) * {grad_output}",
     "relu": "max({self}, 0)",
     "threshold_backward": "sel({self} <= {threshold}, 0, {grad_output})",
     "leaky_relu": "sel({self} > 0, {self}, {negative_slope} * {self})",
@@ -65,6 +66,7 @@ TESTS = {
     "logical_and": "({self} != 0) & ({other} != 0)",
     "logical_or": "({self} != 0) | ({other} != 0)",
 }
+_WITHOUT_ALPHA = {"add": "{self} + {other}", "sub": "{self} - {other}", "rsub": "{other} - {self}"}
 _POWERS = {
     1: "{self}",
     2: "{self} * {self}",
@@ -116,6 +118,8 @@ def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> Vie
         dtype = result.dtype
     if name == "pow" and not isinstance(arguments["exponent"], View):
         formula = _POWERS.get(arguments["exponent"], formula)
+    elif name in _WITHOUT_ALPHA and b.number(arguments["alpha"]) == 1:
+        formula = _WITHOUT_ALPHA[name]
     elif name == "remainder" and b.number(arguments["other"]) == 1:  # How counts are validated.
         formula = "{self} - floor({self})" if dtype.is_floating_point else "{self} & 0"
     ones = tuple(key for key, item in arguments.items() if b.number(item) == 1)

@@ -1,12 +1,11 @@
 """Kernels as C source. All its text comes from this package, and all numbers from a table."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 from pyro_amp.jit.backends.c.kernels import STRIDED, Kernel, Line
+from pyro_amp.jit.backends.c.stages import Stages
 from pyro_amp.jit.backends.c.statements import REDUCTIONS
 
 _TYPES = {
@@ -16,13 +15,13 @@ _TYPES = {
     torch.int32: "int",
     torch.bool: "_Bool",
 }
-_VECTOR_TYPES = {torch.float32: "vec", torch.bool: "mask"}
+_VECTOR_TYPES = {torch.float32: "vec", torch.float64: "vec", torch.bool: "mask"}
 _SUFFIXES = {torch.float32: "f", torch.float64: "d"}
 _NEUTRAL = {"sum": "0", "max": "-INFINITE", "min": "INFINITE"}
 
 
 class _Printer:
-    """View `n` has the address `p{n}`, and the value `x{n}` at the current element.
+    """Prints the body of one kernel, in which view `n` has the address `p{n}`.
 
     A vector loop ends with a vector that overlaps the one before, so that it neither needs a
     second copy of its body nor reads past the end. `fresh` marks the lanes not yet done.
@@ -31,14 +30,18 @@ class _Printer:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._types = _VECTOR_TYPES if kernel.is_vector else _TYPES
-        self._variables: dict[str, str] = {}  # With their types.
+        self._stages = Stages()  # All that the innermost loop computes, without side effects.
+        self._values: dict[int, str] = {}  # The variable that each view's element is now in.
         self._arguments = [f"const i64 n{loop} = *row++;" for loop in range(kernel.depth)]
-        # Before the innermost loop; in it, first without side effects and then with; after it.
+        # Before the innermost loop, its side effects, and after it.
         self._before: list[str] = []
-        self._pure: list[str] = []
         self._body: list[str] = []
         self._after: list[str] = []
+        # In panels: before the first row of a strip, and after the last.
+        self._before_rows: list[str] = []
+        self._after_rows: list[str] = []
         self._stores: dict[int, None] = {}
+        self._failures: dict[int, list[str]] = {}  # The conditions that raise each flag.
         self._is_in_place = False
         for view, step in enumerate(kernel.steps):
             if step is not None:
@@ -47,13 +50,25 @@ class _Printer:
             self._line(line, f"r{position}")
         for view in self._stores:
             self._store(view)
+        for flag, conditions in self._failures.items():
+            failed = f"({' | '.join(conditions)})" + " & fresh" * (
+                kernel.is_vector and self._is_in_place
+            )
+            self._body.append(f"flags |= {failed} {'&' if kernel.is_vector else '*'} {flag};")
 
     def _address(self, view: int) -> None:
         kind, loops = _TYPES[self._kernel.dtypes[view]], range(self._kernel.depth)
         self._arguments.append(f"{kind} *const a{view} = ADDRESS(*row++);")
         self._arguments += [f"const i64 s{view}_{loop} = *row++;" for loop in loops]
         moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in loops[:-1])
-        self._before.append(f"{kind} *const p{view} = a{view}{moves};")
+        same = self._kernel.same_in_rows
+        if view in same:
+            moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in loops[:-2])
+        (self._before_rows if view in same else self._before).append(
+            f"{kind} *const p{view} = a{view}{moves};"
+        )
+        if same and view not in same and self._kernel.steps[view] == 1:
+            self._body.append(f"__builtin_prefetch(p{view} + s{view}_{loops[-2]} + j);")
 
     def _step(self, view: int) -> str:
         step = self._kernel.steps[view]
@@ -66,29 +81,33 @@ class _Printer:
         """A call of one of vector.h's functions that move a vector from or to memory."""
         form = ("same", "next", "strided")[self._kernel.steps[view] or 0]
         given = ", ".join([self._place(view), self._step(view), *values])
-        return f"{verb}_{form}_{_TYPES[self._kernel.dtypes[view]].lower().strip('_')}({given})"
+        kind = "bool" if self._kernel.dtypes[view] is torch.bool else "real"
+        return f"{verb}_{form}_{'double' if verb == 'add' else kind}({given})"
 
     def _load(self, view: int) -> str:
         return self._access("load", view) if self._kernel.is_vector else f"*{self._place(view)}"
 
-    def _assign(self, name: str, dtype: torch.dtype, value: str, is_fixed: bool = False) -> str:
-        self._variables[name] = self._types[dtype]
-        (self._before if is_fixed else self._pure).append(f"{name} = {value};")
-        return name
+    def _define(self, dtype: torch.dtype, code: str) -> str:
+        return self._stages.define(self._types[dtype], code)
 
     def _value(self, view: int) -> str:
-        if f"x{view}" not in self._variables:
+        if view not in self._values:
             self._is_in_place |= any(line.target == view for line in self._kernel.lines)
-            is_fixed = self._kernel.steps[view] == 0
-            self._assign(f"x{view}", self._kernel.dtypes[view], self._load(view), is_fixed)
-        return f"x{view}"
+            dtype, load = self._kernel.dtypes[view], self._load(view)
+            if self._kernel.steps[view] == 0:
+                self._before.append(f"const {self._types[dtype]} x{view} = {load};")
+                self._values[view] = f"x{view}"
+            else:
+                self._values[view] = self._define(dtype, load)
+        return self._values[view]
 
     def _store(self, view: int) -> None:
+        value = self._values[view]
         if not self._kernel.is_vector:
-            return self._body.append(f"*{self._place(view)} = x{view};")
-        value = f"x{view}"
+            return self._body.append(f"*{self._place(view)} = {value};")
         if self._is_in_place:  # Lanes that are done were computed from changed operands.
-            value = f"blend_{self._variables[value]}(fresh, {value}, {self._load(view)})"
+            kind = self._types[self._kernel.dtypes[view]]
+            value = f"blend_{kind}(fresh, {value}, {self._load(view)})"
         self._body.append(self._access("store", view, value) + ";")
 
     def _prefetch(self, source: int, offsets: int) -> None:
@@ -111,14 +130,13 @@ class _Printer:
             self._prefetch(*line.operands)
         value = re.sub(r"(\w+)\(", rf"\1_{suffix}(", line.code).format(*operands)
         if line.action in ("store", "gather") and target is not None:
-            self._assign(f"x{target}", self._kernel.dtypes[target], value)
+            self._values[target] = self._define(self._kernel.dtypes[target], value)
             if self._kernel.steps[target] is not None:
                 self._stores[target] = None
             return
-        value = self._assign(f"{name}_term", torch.bool if target is None else line.dtype, value)
+        value = self._define(torch.bool if target is None else line.dtype, value)
         if target is None:
-            failed = f"fresh & {value} & {line.flag}" if is_vector else f"{value} * {line.flag}"
-            self._body.append(f"flags |= {failed};")
+            self._failures.setdefault(line.flag, []).append(value)
         elif line.action in REDUCTIONS:
             self._reduce(line.action, target, value, name)
         else:
@@ -135,64 +153,84 @@ class _Printer:
                 self._before.append(f"{_TYPES[dtype]} {name} = *p{target};")
                 self._after.append(f"*p{target} = {name};")
             return
+        if action == "sum" and not is_inner and target in self._kernel.same_in_rows:
+            self._before_rows.append(
+                f"vec {name}[STRIP]; for (i64 k = 0; k < count; k++) {name}[k] = VEC(0);"
+            )
+            self._body.append(f"{name}[k] += {value};")
+            value, effects = f"{name}[k]", self._after_rows
+        else:
+            effects = self._body
         value = f"sel_v(fresh, {value}, {_NEUTRAL[action]})"
         if is_inner:
             self._before.append(f"vec {name} = VEC({_NEUTRAL[action]});")
             self._body.append(f"{name} = {action}_v({name}, {value});")
             self._after.append(f"*p{target} = {combine}(*p{target}, across_{action}({name}));")
-        elif dtype is torch.float64:
-            self._body.append(self._access("add", target, value) + ";")
+        elif dtype is not self._kernel.real:
+            effects.append(self._access("add", target, value) + ";")
         else:
             total = f"{action}_v({self._load(target)}, {value})"
-            self._body.append(self._access("store", target, total) + ";")
+            effects.append(self._access("store", target, total) + ";")
+
+    def _vector_loops(self, loops: list[str], length: str) -> list[str]:
+        """A strip of the innermost loop goes through all stages while it is in the nearest cache.
+
+        A sum is flushed from its lanes after every strip, which keeps it precise. Sums of columns
+        stay in the cache too: a panel of rows is taken through one strip before the next.
+        """
+
+        def each_vector(statements: list[str]) -> list[str]:
+            loop = "for (i64 k = 0, done = start; k < count; k++, done += LANES) {"
+            place = f"j = min_i(done, {length} - LANES); const mask fresh = lanes_from(done - j);"
+            return [loop, place, *statements, "}"]
+
+        arrays, stages = self._stages.print(self._body)
+        longest = "STRIP" if arrays or self._after or self._after_rows else length
+        strips = [
+            f"for (i64 start = 0, j = 0, count; start < {length}; start += count * LANES) {{",
+            f"count = min_i({longest}, ({length} - start + LANES - 1) / LANES);",
+            *arrays,
+        ]
+        row = [line for stage in stages for line in (*each_vector(stage.statements), *stage.calls)]
+        row = [*self._before, *row, *self._after]
+        if not self._kernel.same_in_rows:
+            return [*loops, *strips, *row, "}"]
+        i, rows = f"i{len(loops) - 1}", f"n{len(loops) - 1}"
+        return [
+            *loops[:-1],
+            f"for (i64 top = 0; top < {rows}; top += PANEL)",
+            *strips,
+            *self._before_rows,
+            f"for (i64 {i} = top; {i} < min_i(top + PANEL, {rows}); {i}++) {{",
+            *row,
+            "}",
+            *each_vector(self._after_rows),
+            "}",
+        ]
+
+    def _scalar_loops(self, loops: list[str], length: str) -> list[str]:
+        _, ((statements, _),) = self._stages.print(self._body)
+        loop = f"for (; j < {length}; j++) {{"
+        return [*loops, "{ i64 j = 0;", *self._before, loop, *statements, "}", *self._after, "}"]
 
     def source(self) -> str:
         is_vector, last = self._kernel.is_vector, self._kernel.depth - 1
         loops = [f"for (i64 i{loop} = 0; i{loop} < n{loop}; i{loop}++)" for loop in range(last)]
-        if not is_vector:
-            start, inner = "{ i64 j = 0;", f"for (; j < n{last}; j++) {{"
-        else:  # A sum is flushed from its float32 lanes after every block.
-            start = f"for (i64 done = 0, j = 0; done < n{last};) {{"
-            end = f"min_i(n{last}, done + BLOCK)" if self._after else f"n{last}"
-            inner = f"for (const i64 end = {end}; done < end; done += LANES) {{"
-            inner += f"\nj = min_i(done, n{last} - LANES); const mask fresh = lanes_from(done - j);"
-        pure = "\n".join(self._pure)
-        if is_vector and re.search(r"(log|log1p|gamma)_v", pure):
-            pure = f"HOPEFULLY(\n{pure}\n)"
         return "\n".join(
             [
                 *self._arguments,
                 "mask flags = {0};" if is_vector else "int flags = 0;",
-                *(f"{kind} {variable};" for variable, kind in self._variables.items()),
-                *[*loops, start, *self._before, inner, pure, *self._body, "}", *self._after, "}"],
+                *(self._vector_loops if is_vector else self._scalar_loops)(loops, f"n{last}"),
                 "return across_or(flags);" if is_vector else "return flags;",
             ]
         )
 
 
-def _function(kernel: Kernel, name: str) -> str:
+def function(kernel: Kernel) -> str:
+    """The kernel as a C function that is named by the macro NAME."""
     if kernel.lines[0].action == "routine":
         body = f"return {kernel.lines[0].code};"
     else:
         body = _Printer(kernel).source()
     effort = "HEAVY " if kernel.is_heavy else ""
-    return f"{effort}static int {name}(const i64 *row, char *const *bases) {{\n{body}\n}}"
-
-
-def source(kernels: Sequence[Kernel], lanes: int) -> str:
-    names = [f"kernel{number}" for number in range(len(kernels))]
-    folder = Path(__file__).parent
-    return "\n".join(
-        [
-            "#define AHEAD 24",
-            f"#define LANES {lanes}",
-            f"#define LANE_NUMBERS {', '.join(map(str, range(lanes)))}",
-            *(
-                (folder / name).read_text()
-                for name in ("scalar.h", "vector.h", "special.h", "matrices.h")
-            ),
-            *(_function(kernel, name) for kernel, name in zip(kernels, names)),
-            f"#define KERNELS {', '.join([*names, '0'])}",
-            (folder / "driver.h").read_text(),
-        ]
-    )
+    return f"{effort}int NAME(const i64 *row, char *const *bases) {{\n{body}\n}}"

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, takewhile
 
 from pyro_amp.jit.backends.c.kernels import Kernel, Launch, launch
@@ -67,6 +67,14 @@ class Program:
             self._stages(launches[:count]),
             self._stages(launches[count:]),
         )
+
+    def link(self, addresses: Sequence[int]) -> None:
+        """Put each kernel's address, given in the order of `kernels`, in place of its number."""
+        for table in (*self.operations, *self.effects):
+            row = 0
+            while isinstance(table, array) and table[row]:
+                table[row + 2] = addresses[table[row + 2]]
+                row += table[row]
 
     def _needs_no_input(self, task: Call | list[Group]) -> bool:
         return isinstance(task, Call) and all(

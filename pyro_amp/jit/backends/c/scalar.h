@@ -1,6 +1,11 @@
 /* Functions of one element. The suffix is f for float, d for double and i for any integer.
    No header is included, so nothing but the compiler and libm need be installed. */
 
+/* Our flags come last and undo any in CC that loosen arithmetic. A script can still add more. */
+#if defined __FAST_MATH__ || __FINITE_MATH_ONLY__ || (defined __GCC_IEC_559 && !__GCC_IEC_559)
+#error "a flag such as -ffast-math would change results; remove it from the compiler's script"
+#endif
+
 typedef long long i64;
 #define INLINE static inline __attribute__((always_inline, unused))
 /* Only kernels with much work are worth more than -O1. Interleaving their long chains of
@@ -9,8 +14,10 @@ typedef long long i64;
 #define HEAVY
 #else
 #define HEAVY __attribute__((optimize("O2", "tree-vectorize", "schedule-insns", "sched-pressure", \
-                                      "wrapv", "no-strict-aliasing", "no-math-errno")))
+                                      "wrapv", "no-strict-aliasing", "no-math-errno", "fp-contract=off")))
 #endif
+#define UNROLLED _Pragma("GCC unroll 16")
+#define AHEAD 24 /* How many rows early a gather asks for memory. */
 #define INFINITE __builtin_inff()
 /* The table gives an address as the number of a base, and below it, bytes from there. */
 #define ADDRESS(entry) address(entry, bases)
@@ -27,6 +34,7 @@ INLINE void *address(i64 entry, char *const *bases) {
   INLINE T min_##s(T a, T b) { return a < b || a != a ? a : b; }
 BASICS(float, f) BASICS(double, d) BASICS(i64, i)
 INLINE int outside_i(i64 index, i64 length) { return (unsigned long long)index >= length; }
+INLINE i64 mad_i(i64 a, i64 b, i64 c) { return a * b + c; }
 INLINE i64 abs_i(i64 x) { return x < 0 ? -x : x; }
 
 #define LIBM(name, libm)                                            \
@@ -40,6 +48,24 @@ LIBM(lgamma, lgamma)
 #define pow_f __builtin_powf
 #define pow_d __builtin_pow
 
+/* a * b + c, rounded once if the CPU can. The compiler fuses nothing by itself, since a * a - b * b
+   would then not be 0 for equal a and b. */
+#if defined __FMA__ || defined __aarch64__
+#define mad_f __builtin_fmaf
+#define mad_d __builtin_fma
+#else
+#define mad_f(a, b, c) ((a) * (b) + (c))
+#define mad_d mad_f
+#endif
+
+/* Coefficients start with the constant. Each set is our fit for the least relative error. */
+#define HORNER(T, real, mad, x, ...) ({                                          \
+    static const real terms[] = {__VA_ARGS__};                                   \
+    enum { last = sizeof terms / sizeof *terms - 1 };                            \
+    T total = terms[last] - (T){0};                                              \
+    UNROLLED for (int k = last - 1; k >= 0; k--) total = mad(total, x, terms[k]); \
+    total; })
+
 /* Python's remainder, which has the sign of the divisor. */
 INLINE double mod_d(double a, double b) {
   double rest = __builtin_fmod(a, b);
@@ -47,19 +73,31 @@ INLINE double mod_d(double a, double b) {
 }
 INLINE float mod_f(float a, float b) { return mod_d(a, b); }
 
+/* In float64. Below 6, digamma(x) = (x - root) ABOVE(x) / (x BELOW(x)).
+   From there on, it is log(x) - 1 / 2x - z SERIES(z), where z = 1 / x^2. */
+#define DIGAMMA_ROOT 1.4616321449683622
+#define DIGAMMA_ROOT_REST 9.549995429965697e-17
+#define DIGAMMA_ABOVE 0.6841666717870696, 2.4288115500375906, 2.742119065841451,         \
+  1.3881645113603038, 0.34980900288322925, 0.04416670512945532, 0.0026000937970170235, \
+  5.9198330912000226e-05, 3.1996088490647363e-07
+#define DIGAMMA_BELOW 1, 2.2886466989167786, 1.9030491627349857, 0.7510130375300219,         \
+  0.15126115107485916, 0.015357455125108594, 0.0007194275519022165, 1.2585252388114916e-05, \
+  4.6885306924998165e-08
+#define DIGAMMA_SERIES 0.08333333333326536, -0.00833333325197609, 0.003968229695440914, \
+  -0.004163615895933524, 0.007387018771030803, -0.015226356929013722
+
 static __attribute__((noinline, unused)) double digamma_d(double x) {
   const double pi = 3.14159265358979323846;
-  double total = 0;
-  if (x == 0) return -1 / x;
   if (x < 0) { /* Reflection. The distance to an integer is exact, where pi * x would not be. */
     if (x == floor_d(x)) return __builtin_nan("");
-    total = -pi / tan_d(pi * (x - round_d(x)));
-    x = 1 - x;
+    return digamma_d(1 - x) - pi / tan_d(pi * (x - round_d(x)));
   }
-  for (; x < 12; x += 1) total -= 1 / x;
-  double z = 1 / (x * x);
-  double series = 1. / 240 - z * (1. / 132 - z * (691. / 32760));
-  series = z * (1. / 12 - z * (1. / 120 - z * (1. / 252 - z * series)));
-  return total + (log_d(x) - 0.5 / x - series);
+  if (x < 6) {
+    const double above = HORNER(double, double, mad_d, x, DIGAMMA_ABOVE);
+    const double below = HORNER(double, double, mad_d, x, DIGAMMA_BELOW);
+    return (x - DIGAMMA_ROOT - DIGAMMA_ROOT_REST) * above / (x * below);
+  }
+  const double z = 1 / (x * x);
+  return log_d(x) - (0.5 / x + z * HORNER(double, double, mad_d, z, DIGAMMA_SERIES));
 }
 INLINE float digamma_f(float x) { return digamma_d(x); }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import has_vector_form
+from pyro_amp.jit.backends.c.expressions import FLOATS, has_vector_form
 from pyro_amp.jit.backends.c.statements import CONSTANTS, Call, Statement, Step
 from pyro_amp.jit.backends.c.views import View
 
@@ -24,17 +24,30 @@ def is_vectorisable(s: Statement) -> bool:
     if s.action in ("gather", "put", "add") or not has_vector_form(s.code, s.dtype):
         return False
     if s.action not in ("store", "check"):
-        return s.dtype is torch.float32
-    return all(view.dtype in (torch.float32, torch.bool) for view in s.writes)
+        return s.dtype in FLOATS
+    return s.dtype is torch.bool or all(view.dtype in (s.dtype, torch.bool) for view in s.writes)
 
 
-def _queue(step: Step) -> tuple:
-    """Larger statements wait longer, so that more of them are ready together."""
-    if isinstance(step, Call):
-        return _TORCH
-    size = math.prod(step.shape)
-    is_alone = size < SMALLEST_FUSED or step.action == "routine"
-    return _ALONE if is_alone else (size, is_vectorisable(step), step.shape)
+def float_type(s: Statement) -> torch.dtype | None:
+    """What the vectors of a vectorisable statement hold, or None if it has only booleans."""
+    if s.dtype is not torch.bool:
+        return s.dtype
+    return next((view.dtype for view in s.writes if view.dtype in FLOATS), None)
+
+
+def _queues(steps: list[Step]) -> Iterator[tuple]:
+    """The queue of each step. Larger statements wait longer, so that more are ready together."""
+    latest = torch.float32  # Booleans join the loop of the comparison that made them.
+    for step in steps:
+        if isinstance(step, Call):
+            yield _TORCH
+        elif (size := math.prod(step.shape)) < SMALLEST_FUSED or step.action == "routine":
+            yield _ALONE
+        elif is_vectorisable(step):
+            latest = float_type(step) or latest
+            yield size, latest.itemsize, step.shape
+        else:
+            yield size, 0, step.shape
 
 
 def _accesses(step: Step) -> Iterator[tuple[int, View | None, bool]]:
@@ -87,7 +100,7 @@ def _connected(group: list[Statement]) -> list[list[Statement]]:
 
 
 def schedule(steps: list[Step]) -> Iterator[Call | list[Statement]]:
-    followers, keys = _followers(steps), list(map(_queue, steps))
+    followers, keys = _followers(steps), list(_queues(steps))
     waiting = [0] * len(steps)
     for later in followers:
         for position in later:

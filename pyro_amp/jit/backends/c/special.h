@@ -1,103 +1,186 @@
-/* exp, log and their kin for vectors of floats. The polynomials are fitted for the least maximum
-   relative error, which is 3e-8 or less. */
+/* exp, log and their kin for vectors. Kernels call the forms at the end, which take a strip. */
 
-/* exp(x) = 2^power (1 + result), for x within the range that matters to float32. */
-INLINE vec exp_parts(vec x, mask *power) {
-  vec shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-  vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  *power = (mask)shifted - 0x4b400000;
-  vec tail = (0.0013882518f * r + 0.00836653816f) * r + 0.0416672004f;
-  return ((tail * r + 0.166665435f) * r + 0.5f) * (r * r) + r;
+#define POLYNOMIAL(x, ...) HORNER(vec, real, mad_v, x, __VA_ARGS__)
+#if IS_DOUBLE
+#define LN2_HIGH 0x1.62e42feep-1
+#define LN2_LOW 1.9082149292705877e-10
+#define EXP_TAIL 0.5, 0.16666666666666677, 0.04166666666666669, 0.008333333333321973,            \
+  0.0013888888888873168, 0.00019841269885383764, 2.4801587347969603e-05, 2.755724486023498e-06, \
+  2.7557253514884265e-07, 2.5108837835924396e-08, 2.09211317236854e-09
+#define LOG_TAIL 0.6666666666666685, 0.39999999999703967, 0.2857142868368181, 0.22222204160918135, \
+  0.18183291882693564, 0.15320645055964752, 0.1473312061010299
+#define LGAMMA_ABOVE 0.5772156649015329, 1.7646871821697245, 2.1132204056616506,        \
+  1.2624130962305498, 0.39787279965769595, 0.06471226277591188, 0.004964695421610321, \
+  0.00014756548683843691, 1.0438411716495921e-06
+#define LGAMMA_BELOW 1, 3.4821275182044418, 4.871286158679247, 3.5186281744118797,       \
+  1.4073982608888123, 0.3118507928260591, 0.036422908160342715, 0.002007527109537923, \
+  4.1696294729607495e-05, 1.8468085361095426e-07
+#define LGAMMA_SERIES 0.08333333333333234, -0.002777777775181657, 0.0007936496877030061, \
+  -0.0005950645170248879, 0.0008292511261001828, -0.0014868010716199344
+#else
+#define LN2_HIGH 0.693359375f
+#define LN2_LOW -2.12194440e-4f
+#define EXP_TAIL 0.5, 0.166665435, 0.0416672004, 0.00836653816, 0.0013882518
+#define LOG_TAIL 0.666667487, 0.399802988, 0.298083368
+#define LGAMMA_ABOVE 0.577215644, 0.514785716, 0.0768080375
+#define LGAMMA_BELOW 1, 1.31672726, 0.423280203, 0.0245449284
+#define LGAMMA_SERIES 0.0833328449, 1.37939236e-05, -0.00288253354, 0.000311850231, \
+  0.000459270323, -0.000173780973
+#endif
+#define LN2 ((real)0.6931471805599453)
+#define BIAS BY_TYPE(127, 1023)
+#define SERIES_FROM BY_TYPE(1, 6)
+/* Added to a small number, it rounds that to an integer, which is then in the lowest bits. */
+#define ROUNDER VEC(LEAST_WITHOUT_FRACTION * 3 / 2)
+
+/* exp(x) = 2^power (1 + result), for x within the range that matters. */
+INLINE vec exp_parts(vec x, bits *power) {
+  vec shifted = mad_v(x, (real)1.4426950408889634, ROUNDER), n = shifted - ROUNDER;
+  vec r = mad_v(n, -LN2_LOW, mad_v(n, -LN2_HIGH, x));
+  *power = (bits)shifted - (bits)ROUNDER;
+  return mad_v(POLYNOMIAL(r, EXP_TAIL), r * r, r);
 }
-INLINE vec clipped(vec x, float low, float high) {
+INLINE vec clipped(vec x, real low, real high) {
   return sel_v(x < low, low, sel_v(x > high, high, x));
 }
-INLINE vec two_to(mask power) { return (vec)((bits)(power + 127) << 23); }
-INLINE vec exp_v(vec x) {
-  mask power;
-  vec rest = exp_parts(clipped(x, -105, 89), &power);
+INLINE vec two_to(bits power) { return (vec)((power + BIAS) << FRACTION_BITS); }
+INLINE vec plain_exp(vec x) {
+  bits power;
+  vec rest = exp_parts(x, &power);
+  return (rest + 1) * two_to(power);
+}
+INLINE vec careful_exp(vec x) {
+  bits power;
+  vec rest = exp_parts(clipped(x, BY_TYPE(-105, -746), BY_TYPE(89, 710)), &power);
   /* In two factors, so that the result can be denormal or infinite. */
   return (rest + 1) * two_to(power >> 1) * two_to(power - (power >> 1));
 }
-INLINE vec expm1_v(vec x) {
-  mask power;
-  vec rest = exp_parts(clipped(x, -20, 89), &power), half = two_to(power - 1);
-  return sel_v(power == 0, rest, (rest * half + (half - 0.5f)) * 2);
+INLINE vec any_expm1(vec x) {
+  bits power;
+  vec rest = exp_parts(clipped(x, -40, BY_TYPE(89, 710)), &power), half = two_to(power - 1);
+  return sel_v(power == 0, rest, mad_v(rest, half, half - 0.5f) * 2);
 }
-INLINE vec tanh_v(vec x) {
-  vec grown = expm1_v(clipped(2 * abs_v(x), 0, 40));
+INLINE vec any_tanh(vec x) {
+  vec grown = any_expm1(clipped(2 * abs_v(x), 0, 40));
   return with_sign(grown / (grown + 2), x);
 }
 
-/* log(x / 2^scaled), for x that is positive, finite and not denormal. */
+/* log(x / 2^scaled), for x that is plain: positive, finite and not denormal. */
+#define LEAST_PLAIN ((natural)1 << FRACTION_BITS)
+INLINE mask is_plain(vec x) { return (mask)((bits)x + LEAST_PLAIN) >= (whole)(2 * LEAST_PLAIN); }
 INLINE vec scaled_log(vec x, mask scaled) {
-  mask moved = (mask)x - 0x3f3504f3; /* So that the fraction is within sqrt(1/2) and sqrt(2). */
-  vec f = (vec)((moved & 0x7fffff) + 0x3f3504f3) - 1, square = f * f;
-  vec high = (0.0873483634f * f - 0.14307519f) * square + (0.149179747f * f - 0.165705086f);
-  vec low = (0.199620721f * f - 0.250017552f) * square + (0.333339502f * f - 0.499999916f);
-  vec power = __builtin_convertvector((moved >> 23) - scaled, vec);
-  return power * 0.693147181f + ((high * (square * square) + low) * square + f);
+  /* x = 2^power (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2). */
+  mask exponent = ((mask)x - (mask)VEC((real)0.7071067811865476)) & -(whole)LEAST_PLAIN;
+  vec f = (vec)((mask)x - exponent) - 1;
+  vec s = f / (f + 2), z = s * s; /* log(1 + f) = 2 atanh(s), and 2s = f - s f. */
+  vec rest = mad_v(s, mad_v(z, POLYNOMIAL(z, LOG_TAIL), -f), f);
+#if IS_DOUBLE /* AVX2 can neither shift signed 64-bit integers nor convert them. */
+  bits biased = (bits)(exponent + (mask)VEC(1)) >> FRACTION_BITS;
+  return mad_v((vec)(biased - (bits)scaled + (bits)ROUNDER) - (ROUNDER + BIAS), LN2, rest);
+#else
+  return mad_v(__builtin_convertvector((exponent >> FRACTION_BITS) - scaled, vec), LN2, rest);
+#endif
 }
-INLINE mask is_plain(vec x) { return (mask)((bits)x + 0x800000) > 0xffffff; }
 INLINE vec plain_log(vec x) { return scaled_log(x, (mask){0}); }
-
-/* Below 4, a rational function with the zeros and the pole factored out; from 4, Stirling's
-   series. One logarithm and one division serve both. */
-INLINE vec plain_lgamma(vec x) {
-  mask is_small = x < 4;
-  vec log = plain_log(x);
-  vec above = ((0.008685990192f * x + 0.174761967f) * x + 0.6501272367f) * x + 0.5772156485f;
-  vec below = (0.002138946487f * x + 0.09096898202f) * x + 0.6925956411f;
-  below = (below * x + 1.551200716f) * x + 1;
-  vec ratio = sel_v(is_small, (x * x - x) * above, 1) / sel_v(is_small, below, x);
-  vec z = ratio * ratio;
-  vec tail = ratio * ((z * (1.f / 1260) - 1.f / 360) * z + 1.f / 12) + 0.418938533f;
-  return sel_v(is_small, ratio - log, (x - 0.5f) * (log - 1) + tail);
-}
-INLINE vec plain_digamma(vec x) {
-  mask is_small = x < 4;
-  vec above = (0.00966520516f * x + 0.2577270086f) * x + 1.342108083f;
-  vec below = (0.001877489177f * x + 0.08670962236f) * x + 0.7036323709f;
-  above = (above * x + 1.96946156f) * x + 0.6841666749f;
-  below = (below * x + 1.617246478f) * x + 1;
-  vec from_root = x - 1.4616321325302124f - 1.24381499e-8f;
-  vec ratio = sel_v(is_small, from_root * above, 1) / sel_v(is_small, x * below, x);
-  vec z = ratio * ratio;
-  vec series = ((z * (-1.f / 240) + 1.f / 252) * z - 1.f / 120) * z + 1.f / 12;
-  return sel_v(is_small, ratio, plain_log(x) - (z * series + 0.5f * ratio));
-}
-
-/* The same for any argument: zero, negative, denormal, infinite or NaN. */
-#define RARE static __attribute__((noinline, unused))
-RARE vec careful_log(vec x) {
-  mask is_tiny = x < 0x1p-126f;
-  vec result = scaled_log(sel_v(is_tiny, x * 0x1p23f, x), is_tiny & 23);
+INLINE vec careful_log(vec x) {
+  mask is_tiny = ~is_plain(x);
+  vec result = scaled_log(sel_v(is_tiny, x * LEAST_WITHOUT_FRACTION, x), is_tiny & FRACTION_BITS);
   result = sel_v(x < INFINITE, result, x);
   return sel_v(x <= 0, sel_v(x == 0, -INFINITE, __builtin_nanf("")), result);
 }
-#define BY_LANE(name)                                                   \
-  RARE vec careful_##name(vec x) {                                      \
-    vec result = plain_##name(x);                                       \
-    for (int lane = 0; lane < LANES; lane++)                            \
-      if (!is_plain(x)[lane]) result[lane] = name##_f(x[lane]);         \
-    return result;                                                      \
-  }
-BY_LANE(lgamma) BY_LANE(digamma)
+INLINE vec lost_in_adding_one(vec x) { return (x - (1 + x - 1)) / (1 + x); }
 
-/* Statements run first as if every argument were plain, with no branch, so that the compiler can
-   interleave the functions. If one was not, they run again with the careful forms. */
-#define HOPEFULLY(...)                                                         \
-  mask hope = ~(mask){0};                                                      \
-  { enum { is_careful = 0 }; __VA_ARGS__ }                                     \
-  if (__builtin_expect(any(~hope), 0)) { enum { is_careful = 1 }; __VA_ARGS__ }
-INLINE vec hoping(vec x, mask *hope) { return *hope &= is_plain(x), x; }
-#define EITHER_FORM(name, x) (is_careful ? careful_##name(x) : plain_##name(hoping(x, &hope)))
-#define log_v(x) EITHER_FORM(log, x)
-#define lgamma_v(x) EITHER_FORM(lgamma, x)
-#define digamma_v(x) EITHER_FORM(digamma, x)
-#define log1p_v(x) log1p_either(x, is_careful, &hope)
-INLINE vec log1p_either(vec x, int is_careful, mask *hope) {
-  vec sum = 1 + x, lost = (x - (sum - 1)) / sum; /* What rounding the sum has cost. */
-  if (is_careful) return careful_log(sum) + sel_v(is_plain(sum), lost, 0);
-  return plain_log(hoping(sum, hope)) + lost;
+/* From SERIES_FROM on, the gamma functions are a logarithm and a polynomial in 1 / x. */
+INLINE vec large_lgamma(vec x, vec log, vec inverse) {
+  vec series = POLYNOMIAL(BY_TYPE(inverse, inverse * inverse), LGAMMA_SERIES);
+  return mad_v(x - 0.5f, log - 1, mad_v(inverse, series, (real)0.4189385332046727));
 }
+INLINE vec large_digamma(vec x, vec log, vec inverse) {
+#if IS_DOUBLE
+  vec series = mad_v(inverse, POLYNOMIAL(inverse * inverse, DIGAMMA_SERIES), 0.5);
+#else
+  vec series = POLYNOMIAL(inverse, 0.500001633, 0.083276644, 0.000536950769, -0.0105875338,
+                          0.00480749562, -0.000819496582);
+#endif
+  return mad_v(-inverse, series, log);
+}
+/* Below that, a rational function with the zeros and the pole factored out. One division serves
+   both cases. */
+INLINE vec plain_lgamma(vec x, vec log) {
+  mask is_small = x < SERIES_FROM, is_shifted = BY_TYPE((mask){0}, x >= 1);
+  vec u = BY_TYPE(x, x - sel_v(is_shifted, 1, 0)); /* The ratio is lgamma(1 + u). */
+  vec above = u * (u - 1) * POLYNOMIAL(u, LGAMMA_ABOVE), below = POLYNOMIAL(u, LGAMMA_BELOW);
+  vec ratio = sel_v(is_small, above, 1) / sel_v(is_small, below, x);
+  return sel_v(is_small, ratio - sel_v(is_shifted, 0, log), large_lgamma(x, log, ratio));
+}
+INLINE vec plain_digamma(vec x, vec log) {
+  mask is_small = x < SERIES_FROM;
+#if IS_DOUBLE
+  vec above = POLYNOMIAL(x, DIGAMMA_ABOVE), below = POLYNOMIAL(x, DIGAMMA_BELOW);
+  above *= x - DIGAMMA_ROOT - DIGAMMA_ROOT_REST;
+#else
+  vec above = POLYNOMIAL(x, 0.684166673, 1.85186642, 1.03864591, 0.113286593) * (x - 1.46163214f);
+  vec below = POLYNOMIAL(x, 1, 1.44536549, 0.476889937, 0.0272200825);
+#endif
+  vec ratio = sel_v(is_small, above, 1) / sel_v(is_small, x * below, x);
+  return sel_v(is_small, ratio, large_digamma(x, log, ratio));
+}
+
+/* A strip is first computed with no branch, several vectors at a time, as if all its arguments were
+   easy. If one was not, it is computed again. Both ways give an easy argument the same bits.
+   Only the gamma functions read `logs`. */
+#ifndef PANEL
+#define PANEL 64
+#endif
+#ifndef STRIP
+#define STRIP 32
+#endif
+#ifndef ABREAST
+#define ABREAST 4
+#endif
+#define STRIP_FUNCTION(name)                     \
+  HEAVY static __attribute__((noinline, unused)) \
+  void name##_strip(vec *restrict results, vec *arguments, vec *logs, i64 count)
+#define FILL_UP for (i64 k = count; k % ABREAST; k++) arguments[k] = arguments[0], logs[k] = logs[0];
+#define EACH_VECTOR(...)                                    \
+  for (i64 first = 0; first < count; first += ABREAST)      \
+    UNROLLED for (int n = 0; n < ABREAST; n++) {            \
+      const i64 k = first + n;                              \
+      const vec x = arguments[k], log = logs[k];            \
+      __VA_ARGS__;                                          \
+    }
+#define ELEMENTARY(name, is_easy, easily, carefully)        \
+  STRIP_FUNCTION(name) {                                    \
+    FILL_UP                                                 \
+    mask are_easy = ~(mask){0};                             \
+    EACH_VECTOR(are_easy &= is_easy, results[k] = easily)   \
+    if (any(~are_easy))                                     \
+      for (i64 k = 0; k < count; k++) {                     \
+        const vec x = arguments[k];                         \
+        results[k] = carefully;                             \
+      }                                                     \
+  }
+ELEMENTARY(exp, abs_v(x) < BY_TYPE(87, 708), plain_exp(x), careful_exp(x))
+ELEMENTARY(expm1, -1, any_expm1(x), x)
+ELEMENTARY(tanh, -1, any_tanh(x), x)
+ELEMENTARY(log, is_plain(x), plain_log(x), careful_log(x))
+ELEMENTARY(log1p, is_plain(1 + x), plain_log(1 + x) + lost_in_adding_one(x),
+           careful_log(1 + x) + sel_v(is_plain(1 + x), lost_in_adding_one(x), 0))
+
+/* Arguments that are not positive are rare, and are left to the functions of one element. */
+#define GAMMA(name)                                                                   \
+  STRIP_FUNCTION(name) {                                                              \
+    FILL_UP                                                                           \
+    mask are_easy = arguments[0] >= SERIES_FROM;                                      \
+    if (!any(~are_easy)) {                                                            \
+      EACH_VECTOR(are_easy &= x >= SERIES_FROM, results[k] = large_##name(x, log, 1 / x)) \
+      if (!any(~are_easy)) return;                                                    \
+    }                                                                                 \
+    are_easy = ~(mask){0};                                                            \
+    EACH_VECTOR(are_easy &= x > 0, results[k] = plain_##name(x, log))                 \
+    if (any(~are_easy))                                                               \
+      for (i64 k = 0; k < count * LANES; k++)                                         \
+        if (((real *)arguments)[k] <= 0)                                              \
+          ((real *)results)[k] = BY_TYPE(name##_f, name##_d)(((real *)arguments)[k]); \
+  }
+GAMMA(lgamma) GAMMA(digamma)
