@@ -12,6 +12,7 @@ from pyro_amp.jit.backends.c.statements import Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
 
 STRIDED = 2
+_FEWEST_STAGED = 16  # Vectors in a row. In shorter rows, stages cost more than they save.
 _SMALLEST_IN_VECTORS = 24  # Below this, sharing the scalar kernel saves more than vectors do.
 
 
@@ -35,7 +36,8 @@ class Kernel(NamedTuple):
     # Each view's step in the innermost loop: 0, 1 or STRIDED, or None if it stays in a register.
     steps: tuple[int | None, ...]
     lines: tuple[Line, ...]
-    # If it sums columns, in panels: the views that are the same in every row. Otherwise empty.
+    is_staged: bool = False  # See stages.py.
+    # The views that are the same in every row, if it is staged and one is a sum of columns.
     same_in_rows: frozenset[int] = frozenset()
 
 
@@ -65,7 +67,8 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
         return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])
     loops = merged(group[0].shape, [view.stride for view in views]) or [(1, (0,) * len(views))]
     real = next(filter(None, map(float_type, group)), None)
-    long = [loop for loop in reversed(loops) if loop[0] >= lanes_of(real or torch.float32, lanes)]
+    lanes = lanes_of(real or torch.float32, lanes)
+    long = [loop for loop in reversed(loops) if loop[0] >= lanes]
     size = math.prod(group[0].shape)
     is_heavy = size >= SMALLEST_FUSED and len(group) > 1
     is_vector = bool(long) and size >= _SMALLEST_IN_VECTORS and is_vectorisable(group[0])
@@ -79,11 +82,13 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     classes = tuple(map(steps.get, numbers))
     real = real if is_vector else None
     kernel = Kernel(is_heavy, is_vector, real, len(loops), dtypes, classes, tuple(lines))
-    if is_heavy and is_vector and len(loops) > 1:
-        same = frozenset(numbers[view] for view, step in zip(views, loops[-2][1]) if not step)
-        if any(
-            line.action == "sum" and line.target in same and classes[line.target] for line in lines
-        ):
-            kernel = kernel._replace(same_in_rows=same)
+    if is_heavy and is_vector and loops[-1][0] >= _FEWEST_STAGED * lanes:
+        row_steps = loops[-2][1] if len(loops) > 1 else ()
+        same = frozenset(numbers[view] for view, step in zip(views, row_steps) if not step)
+        sums = (line.target for line in lines if line.action == "sum")
+        has_column_sums = any(target in same and classes[target] for target in sums)
+        kernel = kernel._replace(
+            is_staged=True, same_in_rows=same if has_column_sums else frozenset()
+        )
     lengths, strides = zip(*loops)
     return Launch(kernel, lengths, list(zip(views, zip(*strides))))

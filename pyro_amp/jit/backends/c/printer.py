@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from pyro_amp.jit.backends.c import loops
 from pyro_amp.jit.backends.c.kernels import STRIDED, Kernel, Line
 from pyro_amp.jit.backends.c.stages import Stages
 from pyro_amp.jit.backends.c.statements import REDUCTIONS
@@ -21,26 +22,22 @@ _NEUTRAL = {"sum": "0", "max": "-INFINITE", "min": "INFINITE"}
 
 
 class _Printer:
-    """Prints the body of one kernel, in which view `n` has the address `p{n}`.
-
-    A vector loop ends with a vector that overlaps the one before, so that it neither needs a
-    second copy of its body nor reads past the end. `fresh` marks the lanes not yet done.
-    """
+    """Prints the body of one kernel, in which view `n` has the address `p{n}`."""
 
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._types = _VECTOR_TYPES if kernel.is_vector else _TYPES
-        self._stages = Stages()  # All that the innermost loop computes, without side effects.
+        self._stages = Stages(kernel.is_staged)  # What the innermost loop computes.
         self._values: dict[int, str] = {}  # The variable that each view's element is now in.
         self._arguments = [f"const i64 n{loop} = *row++;" for loop in range(kernel.depth)]
-        # Before the innermost loop, its side effects, and after it.
+        # Before the innermost loop, its side effects other than stores, and after it.
         self._before: list[str] = []
         self._body: list[str] = []
         self._after: list[str] = []
         # In panels: before the first row of a strip, and after the last.
         self._before_rows: list[str] = []
         self._after_rows: list[str] = []
-        self._stores: dict[int, None] = {}
+        self._stored: dict[int, None] = {}
         self._failures: dict[int, list[str]] = {}  # The conditions that raise each flag.
         self._is_in_place = False
         for view, step in enumerate(kernel.steps):
@@ -48,27 +45,24 @@ class _Printer:
                 self._address(view)
         for position, line in enumerate(kernel.lines):
             self._line(line, f"r{position}")
-        for view in self._stores:
-            self._store(view)
         for flag, conditions in self._failures.items():
-            failed = f"({' | '.join(conditions)})" + " & fresh" * (
-                kernel.is_vector and self._is_in_place
+            raising = (
+                f"{'& fresh' * self._is_in_place} & {flag}" if kernel.is_vector else f"* {flag}"
             )
-            self._body.append(f"flags |= {failed} {'&' if kernel.is_vector else '*'} {flag};")
+            self._body.append(f"flags |= ({' | '.join(conditions)}) {raising};")
 
     def _address(self, view: int) -> None:
-        kind, loops = _TYPES[self._kernel.dtypes[view]], range(self._kernel.depth)
+        kind, levels = _TYPES[self._kernel.dtypes[view]], range(self._kernel.depth)
         self._arguments.append(f"{kind} *const a{view} = ADDRESS(*row++);")
-        self._arguments += [f"const i64 s{view}_{loop} = *row++;" for loop in loops]
-        moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in loops[:-1])
+        self._arguments += [f"const i64 s{view}_{loop} = *row++;" for loop in levels]
         same = self._kernel.same_in_rows
-        if view in same:
-            moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in loops[:-2])
+        moving = levels[:-2] if view in same else levels[:-1]
+        moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in moving)
         (self._before_rows if view in same else self._before).append(
             f"{kind} *const p{view} = a{view}{moves};"
         )
-        if same and view not in same and self._kernel.steps[view] == 1:
-            self._body.append(f"__builtin_prefetch(p{view} + s{view}_{loops[-2]} + j);")
+        if same and view not in same and self._kernel.steps[view] == 1:  # For the next row.
+            self._body.append(f"__builtin_prefetch(p{view} + s{view}_{levels[-2]} + j);")
 
     def _step(self, view: int) -> str:
         step = self._kernel.steps[view]
@@ -98,17 +92,19 @@ class _Printer:
                 self._before.append(f"const {self._types[dtype]} x{view} = {load};")
                 self._values[view] = f"x{view}"
             else:
-                self._values[view] = self._define(dtype, load)
+                self._values[view] = self._stages.load(
+                    self._types[dtype], load, view in self._kernel.same_in_rows
+                )
         return self._values[view]
 
-    def _store(self, view: int) -> None:
+    def _store(self, view: int) -> str:
         value = self._values[view]
         if not self._kernel.is_vector:
-            return self._body.append(f"*{self._place(view)} = {value};")
+            return f"*{self._place(view)} = {value};"
         if self._is_in_place:  # Lanes that are done were computed from changed operands.
             kind = self._types[self._kernel.dtypes[view]]
             value = f"blend_{kind}(fresh, {value}, {self._load(view)})"
-        self._body.append(self._access("store", view, value) + ";")
+        return self._access("store", view, value) + ";"
 
     def _prefetch(self, source: int, offsets: int) -> None:
         """Both ends of a row to come. In a large table, each row would wait for memory."""
@@ -132,7 +128,7 @@ class _Printer:
         if line.action in ("store", "gather") and target is not None:
             self._values[target] = self._define(self._kernel.dtypes[target], value)
             if self._kernel.steps[target] is not None:
-                self._stores[target] = None
+                self._stored[target] = None
             return
         value = self._define(torch.bool if target is None else line.dtype, value)
         if target is None:
@@ -172,58 +168,19 @@ class _Printer:
             total = f"{action}_v({self._load(target)}, {value})"
             effects.append(self._access("store", target, total) + ";")
 
-    def _vector_loops(self, loops: list[str], length: str) -> list[str]:
-        """A strip of the innermost loop goes through all stages while it is in the nearest cache.
-
-        A sum is flushed from its lanes after every strip, which keeps it precise. Sums of columns
-        stay in the cache too: a panel of rows is taken through one strip before the next.
-        """
-
-        def each_vector(statements: list[str]) -> list[str]:
-            loop = "for (i64 k = 0, done = start; k < count; k++, done += LANES) {"
-            place = f"j = min_i(done, {length} - LANES); const mask fresh = lanes_from(done - j);"
-            return [loop, place, *statements, "}"]
-
-        arrays, stages = self._stages.print(self._body)
-        longest = "STRIP" if arrays or self._after or self._after_rows else length
-        strips = [
-            f"for (i64 start = 0, j = 0, count; start < {length}; start += count * LANES) {{",
-            f"count = min_i({longest}, ({length} - start + LANES - 1) / LANES);",
-            *arrays,
-        ]
-        row = [line for stage in stages for line in (*each_vector(stage.statements), *stage.calls)]
-        row = [*self._before, *row, *self._after]
-        if not self._kernel.same_in_rows:
-            return [*loops, *strips, *row, "}"]
-        i, rows = f"i{len(loops) - 1}", f"n{len(loops) - 1}"
-        return [
-            *loops[:-1],
-            f"for (i64 top = 0; top < {rows}; top += PANEL)",
-            *strips,
-            *self._before_rows,
-            f"for (i64 {i} = top; {i} < min_i(top + PANEL, {rows}); {i}++) {{",
-            *row,
-            "}",
-            *each_vector(self._after_rows),
-            "}",
-        ]
-
-    def _scalar_loops(self, loops: list[str], length: str) -> list[str]:
-        _, ((statements, _),) = self._stages.print(self._body)
-        loop = f"for (; j < {length}; j++) {{"
-        return [*loops, "{ i64 j = 0;", *self._before, loop, *statements, "}", *self._after, "}"]
-
     def source(self) -> str:
-        is_vector, last = self._kernel.is_vector, self._kernel.depth - 1
-        loops = [f"for (i64 i{loop} = 0; i{loop} < n{loop}; i{loop}++)" for loop in range(last)]
-        return "\n".join(
-            [
-                *self._arguments,
-                "mask flags = {0};" if is_vector else "int flags = 0;",
-                *(self._vector_loops if is_vector else self._scalar_loops)(loops, f"n{last}"),
-                "return across_or(flags);" if is_vector else "return flags;",
-            ]
-        )
+        kernel = self._kernel
+        arrays, stages = self._stages.print(self._body, list(map(self._store, self._stored)))
+        row = loops.Row(self._before, stages, self._after)
+        if kernel.same_in_rows:
+            nest = loops.in_panels(kernel.depth, row, self._before_rows, self._after_rows)
+        elif kernel.is_staged:
+            nest = loops.in_strips(kernel.depth, row)
+        else:
+            nest = (loops.by_vector if kernel.is_vector else loops.by_element)(kernel.depth, row)
+        start = "mask flags = {0};" if kernel.is_vector else "int flags = 0;"
+        end = "return across_or(flags);" if kernel.is_vector else "return flags;"
+        return "\n".join([*self._arguments, start, *arrays, *nest, end])
 
 
 def function(kernel: Kernel) -> str:

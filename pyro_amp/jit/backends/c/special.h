@@ -1,4 +1,4 @@
-/* exp, log and their kin for vectors. Kernels call the forms at the end, which take a strip. */
+/* exp, log and their kin for vectors. Kernels call the forms at the end. */
 
 #define POLYNOMIAL(x, ...) HORNER(vec, real, mad_v, x, __VA_ARGS__)
 #if IS_DOUBLE
@@ -28,6 +28,7 @@
   0.000459270323, -0.000173780973
 #endif
 #define LN2 ((real)0.6931471805599453)
+#define RARE static __attribute__((noinline, unused))
 #define BIAS BY_TYPE(127, 1023)
 #define SERIES_FROM BY_TYPE(1, 6)
 /* Added to a small number, it rounds that to an integer, which is then in the lowest bits. */
@@ -49,7 +50,7 @@ INLINE vec plain_exp(vec x) {
   vec rest = exp_parts(x, &power);
   return (rest + 1) * two_to(power);
 }
-INLINE vec careful_exp(vec x) {
+RARE vec careful_exp(vec x) {
   bits power;
   vec rest = exp_parts(clipped(x, BY_TYPE(-105, -746), BY_TYPE(89, 710)), &power);
   /* In two factors, so that the result can be denormal or infinite. */
@@ -82,13 +83,12 @@ INLINE vec scaled_log(vec x, mask scaled) {
 #endif
 }
 INLINE vec plain_log(vec x) { return scaled_log(x, (mask){0}); }
-INLINE vec careful_log(vec x) {
+RARE vec careful_log(vec x) {
   mask is_tiny = ~is_plain(x);
   vec result = scaled_log(sel_v(is_tiny, x * LEAST_WITHOUT_FRACTION, x), is_tiny & FRACTION_BITS);
   result = sel_v(x < INFINITE, result, x);
   return sel_v(x <= 0, sel_v(x == 0, -INFINITE, __builtin_nanf("")), result);
 }
-INLINE vec lost_in_adding_one(vec x) { return (x - (1 + x - 1)) / (1 + x); }
 
 /* From SERIES_FROM on, the gamma functions are a logarithm and a polynomial in 1 / x. */
 INLINE vec large_lgamma(vec x, vec log, vec inverse) {
@@ -104,14 +104,13 @@ INLINE vec large_digamma(vec x, vec log, vec inverse) {
 #endif
   return mad_v(-inverse, series, log);
 }
-/* Below that, a rational function with the zeros and the pole factored out. One division serves
-   both cases. */
+/* Below that, a rational function with the zeros and the pole factored out. */
 INLINE vec plain_lgamma(vec x, vec log) {
   mask is_small = x < SERIES_FROM, is_shifted = BY_TYPE((mask){0}, x >= 1);
   vec u = BY_TYPE(x, x - sel_v(is_shifted, 1, 0)); /* The ratio is lgamma(1 + u). */
   vec above = u * (u - 1) * POLYNOMIAL(u, LGAMMA_ABOVE), below = POLYNOMIAL(u, LGAMMA_BELOW);
-  vec ratio = sel_v(is_small, above, 1) / sel_v(is_small, below, x);
-  return sel_v(is_small, ratio - sel_v(is_shifted, 0, log), large_lgamma(x, log, ratio));
+  vec ratio = above / below;
+  return sel_v(is_small, ratio - sel_v(is_shifted, 0, log), large_lgamma(x, log, 1 / x));
 }
 INLINE vec plain_digamma(vec x, vec log) {
   mask is_small = x < SERIES_FROM;
@@ -122,65 +121,69 @@ INLINE vec plain_digamma(vec x, vec log) {
   vec above = POLYNOMIAL(x, 0.684166673, 1.85186642, 1.03864591, 0.113286593) * (x - 1.46163214f);
   vec below = POLYNOMIAL(x, 1, 1.44536549, 0.476889937, 0.0272200825);
 #endif
-  vec ratio = sel_v(is_small, above, 1) / sel_v(is_small, x * below, x);
-  return sel_v(is_small, ratio, large_digamma(x, log, ratio));
+  vec ratio = above / (x * below);
+  return sel_v(is_small, ratio, large_digamma(x, log, 1 / x));
 }
 
-/* A strip is first computed with no branch, several vectors at a time, as if all its arguments were
-   easy. If one was not, it is computed again. Both ways give an easy argument the same bits.
-   Only the gamma functions read `logs`. */
-#ifndef PANEL
-#define PANEL 64
-#endif
-#ifndef STRIP
-#define STRIP 32
-#endif
-#ifndef ABREAST
-#define ABREAST 4
-#endif
-#define STRIP_FUNCTION(name)                     \
-  HEAVY static __attribute__((noinline, unused)) \
-  void name##_strip(vec *restrict results, vec *arguments, vec *logs, i64 count)
-#define FILL_UP for (i64 k = count; k % ABREAST; k++) arguments[k] = arguments[0], logs[k] = logs[0];
-#define EACH_VECTOR(...)                                    \
-  for (i64 first = 0; first < count; first += ABREAST)      \
-    UNROLLED for (int n = 0; n < ABREAST; n++) {            \
-      const i64 k = first + n;                              \
-      const vec x = arguments[k], log = logs[k];            \
-      __VA_ARGS__;                                          \
-    }
-#define ELEMENTARY(name, is_easy, easily, carefully)        \
-  STRIP_FUNCTION(name) {                                    \
-    FILL_UP                                                 \
-    mask are_easy = ~(mask){0};                             \
-    EACH_VECTOR(are_easy &= is_easy, results[k] = easily)   \
-    if (any(~are_easy))                                     \
-      for (i64 k = 0; k < count; k++) {                     \
-        const vec x = arguments[k];                         \
-        results[k] = carefully;                             \
-      }                                                     \
+INLINE vec lost_in_adding_one(vec x) { return (x - (1 + x - 1)) / (1 + x); }
+INLINE vec plain_log1p(vec x) { return plain_log(1 + x) + lost_in_adding_one(x); }
+RARE vec careful_log1p(vec x) {
+  return careful_log(1 + x) + sel_v(is_plain(1 + x), lost_in_adding_one(x), 0);
+}
+#define CAREFUL_GAMMA(name)                                                  \
+  RARE vec careful_##name(vec x, vec log) {                                  \
+    vec result = plain_##name(x, log);                                       \
+    for (int lane = 0; lane < LANES; lane++)                                 \
+      if (x[lane] <= 0) result[lane] = BY_TYPE(name##_f, name##_d)(x[lane]); \
+    return result;                                                           \
   }
-ELEMENTARY(exp, abs_v(x) < BY_TYPE(87, 708), plain_exp(x), careful_exp(x))
-ELEMENTARY(expm1, -1, any_expm1(x), x)
-ELEMENTARY(tanh, -1, any_tanh(x), x)
-ELEMENTARY(log, is_plain(x), plain_log(x), careful_log(x))
-ELEMENTARY(log1p, is_plain(1 + x), plain_log(1 + x) + lost_in_adding_one(x),
-           careful_log(1 + x) + sel_v(is_plain(1 + x), lost_in_adding_one(x), 0))
+CAREFUL_GAMMA(lgamma) CAREFUL_GAMMA(digamma)
 
-/* Arguments that are not positive are rare, and are left to the functions of one element. */
-#define GAMMA(name)                                                                   \
-  STRIP_FUNCTION(name) {                                                              \
-    FILL_UP                                                                           \
-    mask are_easy = arguments[0] >= SERIES_FROM;                                      \
-    if (!any(~are_easy)) {                                                            \
-      EACH_VECTOR(are_easy &= x >= SERIES_FROM, results[k] = large_##name(x, log, 1 / x)) \
-      if (!any(~are_easy)) return;                                                    \
-    }                                                                                 \
-    are_easy = ~(mask){0};                                                            \
-    EACH_VECTOR(are_easy &= x > 0, results[k] = plain_##name(x, log))                 \
-    if (any(~are_easy))                                                               \
-      for (i64 k = 0; k < count * LANES; k++)                                         \
-        if (((real *)arguments)[k] <= 0)                                              \
-          ((real *)results)[k] = BY_TYPE(name##_f, name##_d)(((real *)arguments)[k]); \
+/* Each function comes for a vector and for a strip of them, and takes a short way if all arguments
+   are easy. Both ways give an easy argument the same bits. Only the gamma functions read `log`.
+
+   A strip is first computed as if all were easy, ABREAST vectors at a time, so
+   that their chains of instructions overlap. If one was not easy, it is computed again. */
+#define ABREAST 4 /* It divides STRIP. */
+#define FOR_A_STRIP(name, is_easy, easily, otherwise)                                  \
+  HEAVY RARE void name##_strip(vec *restrict results, vec *xs, vec *logs, i64 count) { \
+    for (i64 k = count; k % ABREAST; k++) xs[k] = xs[0], logs[k] = logs[0];            \
+    vec x = xs[0], log;                                                                \
+    mask are_easy = is_easy;                                                           \
+    for (i64 first = 0; !any(~are_easy); first += ABREAST) {                           \
+      if (first >= count) return;                                                      \
+      UNROLLED for (int k = 0; k < ABREAST; k++) {                                     \
+        x = xs[first + k], log = logs[first + k];                                      \
+        are_easy &= is_easy, results[first + k] = easily;                              \
+      }                                                                                \
+    }                                                                                  \
+    otherwise;                                                                         \
   }
+#define SPECIAL(name, is_easy, easily, carefully)                       \
+  INLINE vec name##_v(vec x, vec log) {                                 \
+    return __builtin_expect(!any(~(is_easy)), 1) ? easily : carefully;  \
+  }                                                                     \
+  FOR_A_STRIP(name, is_easy, easily,                                    \
+              for (i64 k = 0; k < count; k++) (x = xs[k], log = logs[k], results[k] = carefully))
+SPECIAL(exp, abs_v(x) < BY_TYPE(87, 708), plain_exp(x), careful_exp(x))
+SPECIAL(expm1, ~(mask){0}, any_expm1(x), x)
+SPECIAL(tanh, ~(mask){0}, any_tanh(x), x)
+SPECIAL(log, is_plain(x), plain_log(x), careful_log(x))
+SPECIAL(log1p, is_plain(1 + x), plain_log1p(x), careful_log1p(x))
+/* A strip of large arguments, as counts plus one are, has a way that is shorter still. */
+#define GAMMA(name)                                                            \
+  SPECIAL(any_##name, x > 0, plain_##name(x, log), careful_##name(x, log))     \
+  INLINE vec name##_v(vec x, vec log) { return any_##name##_v(x, log); }       \
+  FOR_A_STRIP(name, x >= SERIES_FROM, large_##name(x, log, 1 / x),             \
+              any_##name##_strip(results, xs, logs, count))
 GAMMA(lgamma) GAMMA(digamma)
+
+/* Whether a strip differs from the one last `seen`, which it then becomes. */
+HEAVY RARE int is_new(const vec *xs, vec *restrict seen, i64 count, int is_first) {
+  mask differs = {0};
+  for (i64 k = 0; k < count; k++) {
+    if (!is_first) differs |= (mask)xs[k] ^ (mask)seen[k];
+    seen[k] = xs[k];
+  }
+  return is_first || any(differs != 0);
+}

@@ -20,21 +20,30 @@ class _Variable(NamedTuple):
     c_type: str
     code: str  # An expression, or for a call, the name of the function.
     operands: list[str]
-    is_call: bool
+    is_call: bool  # Between two stages, for a whole strip.
     depth: int  # The first stage that can have it.
+    may_repeat: bool  # It is made only of values that belong to a whole row or a whole column.
 
 
 class Stage(NamedTuple):
     statements: list[str]  # For vector `k` of the strip.
-    calls: list[str]  # For all `count` vectors, after that.
+    calls: list[str]  # After those, for all `count` vectors.
 
 
 class Stages:
-    """The variables of a loop. Each is assigned once, and equal ones are computed once."""
+    """The variables of a loop. Each is assigned once, and equal ones are computed once.
 
-    def __init__(self) -> None:
+    Unless `is_staged`, special functions are inlined, and there is one stage.
+    """
+
+    def __init__(self, is_staged: bool) -> None:
+        self._is_staged = is_staged
         self._variables: dict[str, _Variable] = {}
         self._names: dict[tuple[str, ...], str] = {}
+
+    def load(self, c_type: str, code: str, is_same_in_rows: bool) -> str:
+        """The name of a variable that holds what `code` reads from memory."""
+        return self._name(_Variable(c_type, code, [], False, 0, is_same_in_rows))
 
     def define(self, c_type: str, code: str) -> str:
         """The name of a variable that has the value of this C expression."""
@@ -46,28 +55,35 @@ class Stages:
             code = code[: call.start()] + result + code[end + 1 :]
         if code in self._variables and self._variables[code].c_type == c_type:
             return code
-        return self._add(c_type, code, _VARIABLE.findall(code), is_call=False)
+        return self._computed(c_type, code)
+
+    def _computed(self, c_type: str, code: str) -> str:
+        operands = _VARIABLE.findall(code)
+        may_repeat = bool(operands) and all(self._variables[name].may_repeat for name in operands)
+        return self._name(_Variable(c_type, code, operands, False, self._depth(code), may_repeat))
 
     def _call(self, function: str, argument: str) -> str:
-        log = [self._call("log", argument)] if function in _TAKE_THE_LOG else []
-        return self._add("vec", function, [argument, *log], is_call=True)
+        log = self._call("log", argument) if function in _TAKE_THE_LOG else argument
+        if not self._is_staged:
+            return self._computed("vec", f"{function}_v({argument}, {log})")
+        *_, depth, may_repeat = self._variables[argument]
+        return self._name(_Variable("vec", function, [argument, log], True, depth + 1, may_repeat))
 
-    def _add(self, c_type: str, code: str, operands: list[str], is_call: bool) -> str:
-        name = self._names.setdefault((c_type, code, *operands), f"v{len(self._names)}")
-        depths = [self._variables[operand].depth for operand in operands]
-        depth = depths[0] + 1 if is_call else max(depths, default=0)
-        self._variables[name] = _Variable(c_type, code, operands, is_call, depth)
+    def _name(self, variable: _Variable) -> str:
+        key = variable.c_type, variable.code, *variable.operands
+        name = self._names.setdefault(key, f"v{len(self._names)}")
+        self._variables[name] = variable
         return name
 
-    def print(self, effects: list[str]) -> tuple[list[str], list[Stage]]:
-        """The arrays that pass between stages, and the stages, of which the last has `effects`.
+    def _depth(self, code: str) -> int:
+        return max((self._variables[name].depth for name in _VARIABLE.findall(code)), default=0)
 
-        A variable is computed in the first stage that needs it.
-        """
-        last = max((variable.depth for variable in self._variables.values()), default=0)
+    def _place(self, effects: list[tuple[str, int]]) -> tuple[dict[str, int], set[str]]:
+        """The stage of each variable that is used, in order, and those that outlive their stage."""
         uses: dict[str, set[int]] = {name: set() for name in self._variables}
-        for name in _VARIABLE.findall("\n".join(effects)):
-            uses[name].add(last)
+        for code, stage in effects:
+            for name in _VARIABLE.findall(code):
+                uses[name] |= {stage, self._depth(code)}
         stage_of, arrays = {}, set()
         for name, variable in reversed(self._variables.items()):
             if uses[name]:
@@ -78,20 +94,38 @@ class Stages:
                     arrays.update([name, *variable.operands])
                 elif len(uses[name]) > 1:
                     arrays.add(name)
+        return dict(reversed(stage_of.items())), arrays
+
+    def print(self, effects: list[str], stores: list[str]) -> tuple[list[str], list[Stage]]:
+        """The declarations of the arrays that pass between stages, and the stages.
+
+        Each effect comes as early as it can. Stores come last, since they may overwrite operands.
+        """
+        last = max((variable.depth for variable in self._variables.values()), default=0)
+        placed = [(code, self._depth(code)) for code in effects] + [(code, last) for code in stores]
+        stage_of, arrays = self._place(placed)
 
         def indexed(code: str) -> str:
             return _VARIABLE.sub(lambda name: name[0] + "[k]" * (name[0] in arrays), code)
 
         declarations, stages = [], [Stage([], []) for _ in range(last + 1)]
-        for name in reversed(stage_of):
-            c_type, code, operands, is_call, _ = self._variables[name]
-            stage = stages[stage_of[name]]
+        for name, number in stage_of.items():
+            c_type, code, operands, is_call, _, may_repeat = self._variables[name]
+            statements, calls = stages[number]
             if name in arrays:
                 declarations.append(f"{c_type} {name}[STRIP];")
-            if is_call:
-                stage.calls.append(f"{code}_strip({name}, {operands[0]}, {operands[-1]}, count);")
-            else:
+            if not is_call:
                 start = "" if name in arrays else f"const {c_type} "
-                stage.statements.append(indexed(f"{start}{name} = {code};"))
-        stages[last].statements.extend(map(indexed, effects))
+                statements.append(indexed(f"{start}{name} = {code};"))
+                continue
+            x, log = operands
+            # A parameter for each batch and column, say, is the same for many rows on end.
+            if may_repeat and (seen := f"vec {x}_seen[STRIP];") not in declarations:
+                declarations.append(seen)
+                calls.append(f"const int {x}_is_new = is_new({x}, {x}_seen, count, is_top);")
+            calls.append(
+                f"if ({x}_is_new) " * may_repeat + f"{code}_strip({name}, {x}, {log}, count);"
+            )
+        for code, number in placed:
+            stages[number].statements.append(indexed(code))
         return declarations, stages

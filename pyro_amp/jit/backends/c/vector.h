@@ -18,6 +18,9 @@ typedef real vec __attribute__((vector_size(BYTES)));
 typedef real unaligned __attribute__((vector_size(BYTES), aligned(sizeof(real))));
 typedef whole mask __attribute__((vector_size(BYTES)));
 typedef natural bits __attribute__((vector_size(BYTES)));
+#define BLOCK 64 /* The most vectors that a sum takes before it leaves its lanes. */
+#define STRIP 32 /* Vectors that go through a kernel's stages together. */
+#define PANEL 64 /* Rows whose columns are summed before the totals are stored. */
 #define EACH_LANE UNROLLED for (int lane = 0; lane < LANES; lane++)
 /* A number or a vector, as a vector. Subtracting keeps the sign of a zero. */
 #define VEC(x) ((x) - (vec){0})
@@ -146,6 +149,8 @@ INLINE vec sqrt_v(vec x) {
 INLINE int any(mask c) {
 #if defined __AVX__ && BYTES == 32
   return __builtin_ia32_movmskps256((float __attribute__((vector_size(32))))c);
+#elif defined __AVX512DQ__ && BYTES == 64
+  return __builtin_ia32_cvtd2mask512((int __attribute__((vector_size(64))))c);
 #else
   return across_or(c) != 0;
 #endif
