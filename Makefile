@@ -1,5 +1,6 @@
 # Every target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 PYRO ?= 1.9.2
 DEVICE ?= cuda
 VENV := .venv
@@ -9,7 +10,7 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-cell2location lint docs gpu-check bench bench-cell2location cell2location
+.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-compilers test-cell2location lint docs gpu-check bench bench-cell2location cell2location
 
 example: $(READY)
 	$(RUN) examples/regression.py $(ARGS)
@@ -28,11 +29,17 @@ test-old-pyro:
 	$(MAKE) test PYRO=1.9.1 ARGS="$(ARGS) -m 'not inductor and not slow' \
 		tests/internal tests/functional tests/optim tests/objectives/test_elbo.py tests/test_docs.py"
 
-# What `pip install` gives a new user. It can be several gigabytes, so it has its own environment.
+# What `pip install` gives a new user of the newest Python.
+# It can be several gigabytes, so it has its own environment.
 test-newest-torch:
-	$(PYTHON) -m venv .venv-newest
+	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
+
+# The C back end with the compiler from pip, and built by it for Arm. Some runs need qemu-aarch64.
+test-compilers: $(READY)
+	$(VENV)/bin/python $(INSTALL) --editable ".[compiler]"
+	CC="$(CURDIR)/$(VENV)/bin/python -m ziglang cc" $(RUN) $(PYTEST) --exhaustive tests/jit/backends/test_c_*.py $(ARGS)
 
 test-cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m pytest tests/scvi_tools $(ARGS)

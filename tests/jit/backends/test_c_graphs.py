@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from pyro_amp.jit.backends.c import C, kernels, linker, program, schedule
+from pyro_amp.jit.backends.c import C, kernels, linker, needs_own_loops, program, schedule
 from pyro_amp.jit.backends.replay import REPLAY
 from tests.jit.backends.graphs import examples, record
 
@@ -138,3 +138,35 @@ def test_threads_give_the_same_bits_each_time_and_the_right_answer(monkeypatch):
         torch.set_num_threads(1)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, function(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows, is_own", [(13, False), (14, True)])
+def test_needs_own_loops_says_whether_any_kernel_is_fused(rows, is_own):
+    graph, _ = record(likelihood(rows, 2.5))
+    is_fused = any(len(kernel.lines) > 1 for kernel in program.Program(graph, 8, 1).kernels)
+    assert needs_own_loops(graph) == is_fused == is_own
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_stages_and_panels_agree_with_torch(dtype, monkeypatch):
+    """With strips and panels that are cut short, and rows whose parameters repeat or change."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    counts, moment = torch.rand(2, 2, 150, 531, dtype=dtype) * 9
+    by_column = torch.rand(531, dtype=dtype) + 0.2
+    by_row = torch.rand(2, 30, 1, dtype=dtype).repeat_interleave(5, 1) + 0.2
+    start = moment.clone()
+
+    def function():
+        shape = by_row * by_column
+        terms = (counts + shape).lgamma() - shape.lgamma() + shape.digamma() * moment.log1p()
+        moment.mul_(0.5).add_(terms.tanh())
+        return [terms.sum(1), (terms * counts).sum((0, 1)), terms.sum(2), terms.amax(1), terms]
+
+    graph, inputs = record(function)
+    executable = C.compile(graph)
+    assert any(kernel.same_in_rows for kernel in program.Program(graph, 8, 2).kernels)
+    found = [*executable.run(inputs)[1], moment.clone()]
+    moment.copy_(start)
+    for result, expected in zip(found, [*function(), moment], strict=True):
+        atol = 20 * torch.finfo(dtype).eps * expected.abs().max()
+        torch.testing.assert_close(result, expected, rtol=0, atol=atol)

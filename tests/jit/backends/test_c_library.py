@@ -166,7 +166,7 @@ def test_without_a_compiler_the_extra_is_named(setting, monkeypatch, tmp_path):
 def test_the_extra_is_found_where_there_is_no_other_compiler(setting, monkeypatch, tmp_path):
     (package := tmp_path / "ziglang").mkdir()
     (package / "__init__.py").touch()
-    script = f'#!/bin/sh\nshift\nPATH="{os.environ["PATH"]}" exec "{setting.compiler}" "$@"\n'
+    script = f'#!/bin/sh\nshift 2\nPATH="{os.environ["PATH"]}" exec "{setting.compiler}" "$@"\n'
     (package / "zig").write_text(script)
     (package / "zig").chmod(0o700)
     monkeypatch.syspath_prepend(tmp_path)
@@ -174,6 +174,9 @@ def test_the_extra_is_found_where_there_is_no_other_compiler(setting, monkeypatc
     assert (setting.answer(), setting.builds) == (7, 0)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert (setting.answer(), setting.builds) == (7, 1)
+    (tmp_path / "cc").write_text("#!/bin/sh\nexit 1\n")  # As on a Mac without Apple's tools.
+    (tmp_path / "cc").chmod(0o700)
+    assert (setting.answer(8), setting.builds) == (8, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The back end that prints plain C, and compiles in about a second."""
 
 import math
+from itertools import chain
 
 import torch
 
@@ -10,6 +11,7 @@ from pyro_amp.jit.backends.c import library, linker
 from pyro_amp.jit.backends.c.executable import CExecutable
 from pyro_amp.jit.backends.c.lowering import obstacle
 from pyro_amp.jit.backends.c.program import Program
+from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED
 from pyro_amp.jit.backends.c.statements import C_TYPES
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.refusal import Refusal
@@ -26,6 +28,16 @@ def _compile(graph: Graph) -> Executable:
     kernels, driver = linker.link(list(program.kernels), lanes)
     program.link(kernels)
     return CExecutable(graph, program, driver)
+
+
+def needs_own_loops(graph: Graph) -> bool:
+    """Whether the graph has tensors so large that loops are fused for it alone.
+
+    If not, it needs only kernels of one statement, which all graphs share through the cache.
+    """
+    values = (value for op in costs.computing(graph) for value in (*op.operands, *op.results))
+    checked = (check.value for check in graph.checks)
+    return any(value.size >= SMALLEST_FUSED for value in chain(values, checked))
 
 
 def _break_even(graph: Graph) -> float:

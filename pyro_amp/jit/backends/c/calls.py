@@ -1,6 +1,6 @@
 """Operations that are left to torch, bound to tensors that view the planned memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -16,11 +16,12 @@ from pyro_amp.jit.backends.replay import kernel_of
 from pyro_amp.jit.graph import Value
 
 aten = torch.ops.aten
+Results = Value | Tensor | Sequence["Results"] | None
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.mv.default}
 
 
 @cache
-def _writing_form(func: Any) -> tuple[Callable, str] | None:
+def _writing_form(func: upstream.OpOverload) -> tuple[Callable, str] | None:
     """A form that writes to a given tensor, which saves a copy; and that argument's name."""
     if str(func) == "aten._to_copy.default":
         return lambda x, out, **_: out.copy_(x), "out"
@@ -45,6 +46,9 @@ class Outside:
         return tensor if self.view is None else view_of(tensor, self.view)
 
 
+Placer = Callable[[View], Tensor | Outside]
+
+
 def view_of(tensor: Tensor, view: View) -> Tensor:
     return tensor.as_strided(view.shape, view.stride, tensor.storage_offset() + view.offset)
 
@@ -61,7 +65,7 @@ def tensor_in(buffer: Tensor, start: int, size: int, view: View) -> Tensor:
     return buffer.new_empty(0, dtype=view.dtype).set_(storage, view.offset, view.shape, view.stride)
 
 
-def _parts(call: Call, tensor_of: Callable[[View], Any]) -> tuple[Callable, tuple, dict]:
+def _parts(call: Call, tensor_of: Placer) -> tuple[Callable, tuple, dict]:
     """A function that leaves the results in their places, and its arguments."""
     op = call.op
     placed = partial(map_leaves, Value, lambda value: tensor_of(call.places[value]))
@@ -83,11 +87,11 @@ def _parts(call: Call, tensor_of: Callable[[View], Any]) -> tuple[Callable, tupl
     return copying, (placed(list(new.values())), *args), kwargs
 
 
-def _is_new(item: Any) -> bool:
+def _is_new(item: Results) -> bool:
     return isinstance(item, Value) and item.memory == item.index
 
 
-def _flat(item: Any) -> list:
+def _flat(item: Results) -> list:
     return (
         [leaf for part in item for leaf in _flat(part)]
         if isinstance(item, list | tuple)
@@ -95,13 +99,13 @@ def _flat(item: Any) -> list:
     )
 
 
-def bind_fixed(call: Call, tensor_of: Callable[[View], Any]) -> Callable[[], Any]:
+def bind_fixed(call: Call, tensor_of: Placer) -> Callable[[], Results]:
     """For a call that uses no input or output."""
     function, args, kwargs = _parts(call, tensor_of)
     return partial(function, *args, **kwargs)
 
 
-def bind(call: Call, tensor_of: Callable[[View], Any]) -> Callable[[list[Tensor]], int]:
+def bind(call: Call, tensor_of: Placer) -> Callable[[list[Tensor]], int]:
     """A function of a run's inputs and outputs. It gives no flags, but may raise."""
     function, args, kwargs = _parts(call, tensor_of)
     is_fixed = not find(Outside, (args, *kwargs.values()))

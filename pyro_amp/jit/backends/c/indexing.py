@@ -1,12 +1,11 @@
 """Rules for the operators that move elements. A bad index is flagged, and read as 0."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from pyro_amp.jit.backends.c.operators import positions, rule
-from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
+from pyro_amp.jit.backends.c.operators import Option, positions, rule
+from pyro_amp.jit.backends.c.statements import Builder, Number, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags
 
@@ -82,14 +81,18 @@ def _index_put(
 
 
 @rule("index_add")
-def _index_add(b: Builder, out: View, x: View, dim: int, index: View, y: View, scale: Any) -> View:
+def _index_add(
+    b: Builder, out: View, x: View, dim: int, index: View, y: View, scale: Number
+) -> View:
     target = _writable(b, out, x)
     y = y if scale == 1 else b.map("{0} * {1}", x.dtype, y, scale)
     b.scatter("add", *_selected(b, target, dim, index), y)
     return target
 
 
-def _scatter(b: Builder, out: View, x: View, dim: int, index: View, y: Any, action: str) -> View:
+def _scatter(
+    b: Builder, out: View, x: View, dim: int, index: View, y: Operand, action: str
+) -> View:
     target = _writable(b, out, x)
     if isinstance(y, View) and len(y.shape) != len(index.shape):
         raise Unsupported
@@ -117,27 +120,32 @@ def _stack(b: Builder, out: View, parts: Sequence[View], dim: int) -> View:
 
 
 @rule("slice_backward")
-def _slice_backward(b: Builder, out: View, grad: View, _: Any, dim: int, *ends: int) -> View:
+def _slice_backward(
+    b: Builder, out: View, grad: View, _: Sequence[int], dim: int, *ends: int
+) -> View:
     target, chosen = _writable(b, out, 0), range(out.shape[dim])[slice(*ends)]
     b.store(target.narrow(dim, chosen.start, len(chosen), chosen.step), grad)
     return target
 
 
 @rule("select_backward")
-def _select_backward(b: Builder, out: View, grad: View, _: Any, dim: int, index: int) -> View:
+def _select_backward(
+    b: Builder, out: View, grad: View, _: Sequence[int], dim: int, index: int
+) -> View:
     start = index % out.shape[dim]
-    return _slice_backward(b, out, grad, None, dim, start, start + 1)
+    return _slice_backward(b, out, grad, out.shape, dim, start, start + 1)
 
 
 @rule("diagonal_backward")
-def _diagonal_backward(b: Builder, out: View, grad: View, _: Any, *where: int) -> View:
+def _diagonal_backward(b: Builder, out: View, grad: View, _: Sequence[int], *where: int) -> View:
     target = _writable(b, out, 0)
-    diagonal: Any = torch.empty(out.shape, device="meta").diagonal(*where)
-    b.store(target.laid_out(diagonal.shape, diagonal.stride(), diagonal.storage_offset()), grad)
+    diagonal = torch.empty(out.shape, device="meta").diagonal(*where)
+    start = int(diagonal.storage_offset())
+    b.store(target.laid_out(diagonal.shape, diagonal.stride(), start), grad)
     return target
 
 
-rule("diag_embed")(lambda b, out, x, *where: _diagonal_backward(b, out, x, None, *where))
+rule("diag_embed")(lambda b, out, x, *where: _diagonal_backward(b, out, x, out.shape, *where))
 
 
 @rule("constant_pad_nd")
@@ -182,7 +190,9 @@ rule("arange")(lambda b, out, *_: positions(b, out.shape, 0))
 
 
 @rule("arange.start", "arange.start_step")
-def _arange(b: Builder, out: View, start: Any, end: Any, step: Any, *_: Any) -> View:
+def _arange(
+    b: Builder, out: View, start: Number, end: Number, step: Number | torch.dtype | None, *_: Option
+) -> View:
     step = step if isinstance(step, int | float) else 1  # The first overload has none.
     if not isinstance(start, int) or not isinstance(step, int):
         raise Unsupported

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from pyro_amp.jit.backends.c.expressions import lanes_of
-from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, float_type, is_vectorisable
-from pyro_amp.jit.backends.c.statements import Statement
+from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, vector_type
+from pyro_amp.jit.backends.c.statements import REDUCTIONS, Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
 
 STRIDED = 2
@@ -49,46 +50,67 @@ class Launch(NamedTuple):
 
 def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) -> Launch:
     """The kernel and arguments for a group. `is_local` says if no other group uses a memory."""
+    first = group[0]
+    if first.action == "routine":
+        line = Line(first.action, first.code, first.dtype, (), None, 0)
+        kernel = Kernel(True, True, first.dtype, 4, (), (), (line,))
+        return Launch(
+            kernel, first.shape, [(v, v.stride) for v in (*first.operands, *first.writes)]
+        )
     numbers: dict[View, int] = {}
     in_register = set()
     lines = []
     for action, code, dtype, operands, target, flag, _ in group:
         given = tuple([numbers.setdefault(view, len(numbers)) for view in operands])
-        is_new = target is not None and target not in numbers and action in ("store", "gather")
-        if is_new and target is not None and is_local(target.memory):
+        if (
+            target
+            and is_local(target.memory)
+            and target not in numbers
+            and action in ("store", "gather")
+        ):
             in_register.add(target)
         number = target and numbers.setdefault(target, len(numbers))
         lines.append(Line(action, code, dtype, given, number, flag))
     views = [view for view in numbers if view not in in_register]
-    if group[0].action == "routine":
-        views = [*group[0].operands, *group[0].writes]
-        line = lines[0]._replace(operands=(), target=None)
-        kernel = Kernel(True, True, line.dtype, 4, (), (), (line,))
-        return Launch(kernel, group[0].shape, [(view, view.stride) for view in views])
-    loops = merged(group[0].shape, [view.stride for view in views]) or [(1, (0,) * len(views))]
-    real = next(filter(None, map(float_type, group)), None)
-    lanes = lanes_of(real or torch.float32, lanes)
+    strides = tuple([None if view in in_register else view.stride for view in numbers])
+    dtypes = tuple([view.dtype for view in numbers])
+    real = vector_type(group) if math.prod(first.shape) >= _SMALLEST_IN_VECTORS else None
+    kernel, lengths, steps = _kernel(tuple(lines), dtypes, first.shape, strides, real, lanes)
+    return Launch(kernel, lengths, list(zip(views, steps)))
+
+
+@lru_cache(4096)  # Most small statements differ from an earlier one in their addresses alone.
+def _kernel(
+    lines: tuple[Line, ...],
+    dtypes: tuple[torch.dtype, ...],
+    shape: Ints,
+    strides: tuple[Ints | None, ...],
+    real: torch.dtype | None,
+    float32_lanes: int,
+) -> tuple[Kernel, Ints, list[Ints]]:
+    """A kernel, the lengths of its loops, and the steps in them of each view that is in memory."""
+    in_memory = {view: stride for view, stride in enumerate(strides) if stride is not None}
+    loops = merged(shape, list(in_memory.values())) or [(1, (0,) * len(in_memory))]
+    lanes = lanes_of(real or torch.float32, float32_lanes)
     long = [loop for loop in reversed(loops) if loop[0] >= lanes]
-    size = math.prod(group[0].shape)
-    is_heavy = size >= SMALLEST_FUSED and len(group) > 1
-    is_vector = bool(long) and size >= _SMALLEST_IN_VECTORS and is_vectorisable(group[0])
-    if is_vector:
+    is_heavy = math.prod(shape) >= SMALLEST_FUSED and len(lines) > 1
+    if is_vector := bool(long and real):
         inner = min(long, key=lambda loop: sum(step not in (0, 1) for step in loop[1]))
         loops = [*(loop for loop in loops if loop is not inner), inner]
     # Small scalar kernels would differ in their steps alone, and gain nothing by it.
-    known = (0, 1) if is_vector or is_heavy else (0,) if group[0].start else ()
-    steps = {view: step if step in known else STRIDED for view, step in zip(views, loops[-1][1])}
-    dtypes = tuple([view.dtype for view in numbers])
-    classes = tuple(map(steps.get, numbers))
-    real = real if is_vector else None
-    kernel = Kernel(is_heavy, is_vector, real, len(loops), dtypes, classes, tuple(lines))
+    known = (0, 1) if is_vector or is_heavy else (0,) if lines[0].action in REDUCTIONS else ()
+    inner_steps = {
+        view: step if step in known else STRIDED for view, step in zip(in_memory, loops[-1][1])
+    }
+    steps = tuple(map(inner_steps.get, range(len(dtypes))))
+    real = real if is_vector and real is not torch.bool else None
+    kernel = Kernel(is_heavy, is_vector, real, len(loops), dtypes, steps, lines)
     if is_heavy and is_vector and loops[-1][0] >= _FEWEST_STAGED * lanes:
         row_steps = loops[-2][1] if len(loops) > 1 else ()
-        same = frozenset(numbers[view] for view, step in zip(views, row_steps) if not step)
-        sums = (line.target for line in lines if line.action == "sum")
-        has_column_sums = any(target in same and classes[target] for target in sums)
-        kernel = kernel._replace(
-            is_staged=True, same_in_rows=same if has_column_sums else frozenset()
-        )
-    lengths, strides = zip(*loops)
-    return Launch(kernel, lengths, list(zip(views, zip(*strides))))
+        same = frozenset(view for view, step in zip(in_memory, row_steps) if not step)
+        columns = {view for view in same if steps[view]}
+        if any(line.action == "sum" and line.target in columns for line in lines):
+            kernel = kernel._replace(same_in_rows=same)
+        kernel = kernel._replace(is_staged=True)
+    lengths, all_steps = zip(*loops)
+    return kernel, lengths, list(zip(*all_steps))

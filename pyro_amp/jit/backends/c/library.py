@@ -19,7 +19,8 @@ import torch
 from pyro_amp.jit.backends.c import cache
 from pyro_amp.jit.refusal import Refusal
 
-_FLAGS = "-std=c11 -O1 -shared -fPIC -w -fwrapv -fno-strict-aliasing -fexpensive-optimizations"
+_FLAGS = "-std=c11 -O1 -shared -fPIC -w -fwrapv -fno-strict-aliasing"
+_FLAGS += " -g0 -pipe -fno-asynchronous-unwind-tables"  # These only save time.
 # Arithmetic must be torch's. These come after the user's flags, and so undo any that loosen it.
 _FLAGS += " -fno-fast-math -fno-unsafe-math-optimizations -fno-finite-math-only"
 _FLAGS += " -fno-single-precision-constant -ffp-contract=off -fno-math-errno"
@@ -28,6 +29,7 @@ _INSTRUCTIONS = {
     "AVX2": (8, "-mavx2 -mfma"),
     "AVX512": (16, "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"),
 }
+_USE_PIP = 'run `pip install "pyro_amp[compiler]"`'
 _loaded: dict[str, ctypes.CDLL] = {}  # By the key of each part in them.
 
 
@@ -48,27 +50,26 @@ def zig() -> list[str] | None:
     """The command of the compiler that `pyro_amp[compiler]` installs, if that is installed."""
     package = importlib.util.find_spec("ziglang")
     path = package and package.origin and shutil.which(Path(package.origin).with_name("zig"))
-    return [str(path), "cc"] if path else None
+    # Left to itself, it would build for this very CPU, and another may share the cache.
+    return [str(path), "cc", "-mcpu=baseline"] if path else None
 
 
-def _compiler() -> list[str]:
+def _compilers() -> list[list[str]]:
+    """The commands to try: CC alone if it is set, or else the system's compiler and then pip's."""
     try:
         chosen = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
         raise Refusal(f"CC is not a command ({error})", "Correct or unset it.") from error
     if os.name != "posix":
         raise Refusal("the C back end needs Linux or macOS", "On Windows, use WSL.")
-    for name in chosen[:1] or ["cc", "gcc", "clang"]:
-        if path := shutil.which(name):
-            return [path, *chosen[1:]]
-    if chosen:
-        raise Refusal(f"the C compiler {chosen[0]!r} was not found", "Install it, or unset CC.")
-    if command := zig():
-        return command
-    raise Refusal(
-        "the C compiler 'cc' was not found",
-        'Install one with `pip install "pyro_amp[compiler]"`, or point CC at gcc or clang.',
-    )
+    name, *options = chosen or ["cc"]
+    commands = [[path, *options]] if (path := shutil.which(name)) else []
+    if not chosen and (from_pip := zig()):
+        commands.append(from_pip)
+    if not commands:
+        fix = f"Install gcc or clang and point CC at it, or leave CC unset and {_USE_PIP}."
+        raise Refusal(f"the C compiler {name!r} was not found", fix)
+    return commands
 
 
 def _was_killed(result: subprocess.CompletedProcess[str]) -> bool:
@@ -101,7 +102,7 @@ def build(command: Sequence[str], parts: Iterable[Part]) -> bytes:
     reason = next((line for line in lines if "error" in line), lines[-1])
     raise Refusal(
         f"the C compiler {command[0]} failed ({reason[:300]})",
-        "Point CC at a working gcc (9 or later) or clang.",
+        f"Point CC at a working gcc (9 or later) or clang, or leave it unset and {_USE_PIP}.",
     )
 
 
@@ -121,7 +122,17 @@ def _open(content: bytes, cache_folder: Path | None) -> ctypes.CDLL:
 
 def load(parts: Sequence[Part]) -> list[ctypes.CDLL]:
     """A library for each part. What neither this process nor the cache has is built in one go."""
-    command = [*_compiler(), *instructions()[1].split()]
+    first, *others = _compilers()
+    try:
+        return _load(first, parts)
+    except Refusal as refusal:  # On a Mac without Apple's tools, `cc` is there and only fails.
+        if refusal.is_transient or not others:
+            raise
+    return _load(others[0], parts)
+
+
+def _load(command: list[str], parts: Sequence[Part]) -> list[ctypes.CDLL]:
+    command = [*command, *instructions()[1].split()]
     compiler = os.stat(command[0])
     system = platform.system(), platform.machine(), platform.libc_ver()
     setting = repr((command, _FLAGS, compiler.st_size, compiler.st_mtime, system))
@@ -130,10 +141,10 @@ def load(parts: Sequence[Part]) -> list[ctypes.CDLL]:
     try:
         folder = cache.usable_folder() if missing else None
         for content, held in cache.find(folder, missing) if folder else ():
-            _remember(_open(content, folder), held)
+            _loaded.update(dict.fromkeys(held, _open(content, folder)))
         if missing := {key: part for key, part in missing.items() if key not in _loaded}:
             content = build(command, missing.values())
-            _remember(_open(content, folder), missing)
+            _loaded.update(dict.fromkeys(missing, _open(content, folder)))
             if folder:
                 with suppress(OSError):  # A full or read-only cache only costs the next start time.
                     cache.keep(folder, content, missing)
@@ -143,7 +154,3 @@ def load(parts: Sequence[Part]) -> list[ctypes.CDLL]:
             "Check CC, and point TMPDIR at a folder where you may write and run programs.",
         ) from error
     return [_loaded[key] for key in keys]
-
-
-def _remember(library: ctypes.CDLL, keys: Iterable[str]) -> None:
-    _loaded.update(dict.fromkeys(keys, library))

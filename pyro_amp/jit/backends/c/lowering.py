@@ -1,24 +1,23 @@
 """From a graph's operations to statements, and to calls of torch for the rest."""
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.nested import map_leaves
 from pyro_amp.jit.backends.c import indexing, matrices, operators, pointwise  # noqa: F401 (rules)
-from pyro_amp.jit.backends.c.statements import C_TYPES, Builder, Call, Step, Unsupported
+from pyro_amp.jit.backends.c.statements import C_TYPES, Builder, Call, Number, Step, Unsupported
 from pyro_amp.jit.backends.c.views import View, translated
-from pyro_amp.jit.graph import Graph, Operation, Value
+from pyro_amp.jit.graph import Flags, Graph, Operation, Value
 
 _TAKE_EMPTY = {"cat", "constant_pad_nd", "slice_backward"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 @cache
-def _describe(func: Any) -> tuple[str, Callable | None, dict[str, Any]]:
+def _describe(func: upstream.OpOverload) -> tuple[str, Callable | None, dict[str, object]]:
     """An operator's name without the mark of working in place, its rule, and its defaults."""
     schema = upstream.schema(func)
     name = schema.name.removeprefix("aten::").removesuffix("_")
@@ -89,25 +88,27 @@ class Lowering:
             self.roots[value.memory] = root = View.of(value)
             self.builder.sizes[value.memory] = root.end
         name, rule, defaults = _describe(op.func)
-        is_empty = len(results) == 1 and not results[0].size and rule is not None
+        is_empty = len(results) == 1 and 0 in results[0].shape and rule is not None
         if name in _UNINITIALISED or is_empty:
             return
-        values = [*op.operands, *results]
         try:
-            if op.is_random or not all(value.dtype in C_TYPES for value in values):
+            if op.is_random:
                 raise Unsupported
-            if name not in _TAKE_EMPTY and not all(value.size for value in values):
-                raise Unsupported
+            for value in (*op.operands, *results):
+                if value.dtype not in C_TYPES or (0 in value.shape and name not in _TAKE_EMPTY):
+                    raise Unsupported
             if op.writes and (len(results) != 1 or op.writes != {results[0].memory}):
                 raise Unsupported
             if op.writes and (rule is not None or not self._is_whole(View.of(results[0]))):
                 self._settle(op.writes)
             given = {**defaults, **dict(zip(defaults, op.args)), **op.kwargs}
             arguments = {key: map_leaves(Value, self._read, item) for key, item in given.items()}
-            if rule is None and len(results) != 1:
+            if rule is not None:
+                made = rule(self.builder, View.of(results[0]), *arguments.values())
+            elif len(results) == 1:
+                made = pointwise.lower(self.builder, name, arguments, results[0].dtype)
+            else:
                 raise Unsupported
-            rule = rule or partial(_pointwise, name, list(arguments))
-            made = rule(self.builder, View.of(results[0]), *arguments.values())
         except Unsupported:
             return self._leave_to_torch(op, new)
         for value, view in zip(results, made if type(made) is tuple else [made]):
@@ -140,7 +141,7 @@ class Lowering:
         view = View.of(value)
         if value.memory not in self._stand_ins:
             return view
-        if value.size and (found := translated(view, *self._stand_ins[value.memory])):
+        if 0 not in view.shape and (found := translated(view, *self._stand_ins[value.memory])):
             if not keep_strides:
                 return found
             if all(n == 1 or a == b for n, a, b in zip(view.shape, view.stride, found.stride)):
@@ -156,7 +157,7 @@ class Lowering:
         writes = [self.roots[memory] for memory in (*sorted(op.writes), *(v.memory for v in new))]
         self.builder.steps.append(Call(op, places, reads, writes))
 
-    def _check(self, value: Value, expected: Any, flag: Any) -> None:
+    def _check(self, value: Value, expected: Number | None, flag: Flags) -> None:
         if not value.size:
             return
         if value.dtype not in C_TYPES:
@@ -177,16 +178,12 @@ class Lowering:
         return wide
 
 
-def _pointwise(name: str, keys: list[str], b: Builder, out: View, *args: Any) -> View:
-    return pointwise.lower(b, name, dict(zip(keys, args)), out)
-
-
 def _without_dead(steps: list[Step], needed: set[int]) -> list[Step]:
     """Those that check, draw or lead to a `needed` memory, to which this adds what they read."""
     alive = []
     for step in reversed(steps):
         is_due = not step.writes or (isinstance(step, Call) and step.op.is_random)
-        if is_due or any(view.memory in needed for view in step.writes):
+        if is_due or not needed.isdisjoint([view.memory for view in step.writes]):
             needed.update([view.memory for view in step.reads])
             alive.append(step)
     return alive[::-1]

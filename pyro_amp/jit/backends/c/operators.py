@@ -7,7 +7,6 @@ it returns is cast and fitted to the result, so it may ignore `keepdim` and `dty
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,6 +17,8 @@ from pyro_amp.jit.backends.c.views import View
 RULES: dict[str, Callable] = {}
 _MOST_RUNNING_TERMS = 2**14  # Each running sum is added up anew.
 Dims = Sequence[int] | int | None
+# Arguments about the result's form, which a rule reads from `out` instead.
+Option = bool | torch.dtype | torch.layout | torch.device | None
 
 
 def rule(*names: str) -> Callable[[Callable], Callable]:
@@ -87,14 +88,16 @@ rule("log_sigmoid_backward")(
 
 
 @rule("binary_cross_entropy_with_logits")
-def _cross_entropy(b: Builder, out: View, x: View, target: View, *options: Any) -> View:
+def _cross_entropy(
+    b: Builder, out: View, x: View, target: View, *options: View | int | None
+) -> View:
     if options != (None, None, 0) or x.dtype is not target.dtype:
         raise Unsupported
     return b.map("(1 - {1}) * {0} - {2}", x.dtype, x, target, _log_sigmoid(b, out, x)[0])
 
 
 def _reduction(action: str) -> Callable:
-    def reduce(b: Builder, out: View, x: View, dims: Any = None, *_: Any) -> View:
+    def reduce(b: Builder, out: View, x: View, dims: Dims | torch.dtype = None, *_: Option) -> View:
         if dims == [] and out.dtype is torch.bool:
             raise Unsupported
         dims = None if isinstance(dims, torch.dtype) else dims
@@ -114,7 +117,7 @@ def _count_nonzero(b: Builder, out: View, x: View, dims: Dims) -> View:
 
 
 @rule("mean", "mean.dim")
-def _mean(b: Builder, out: View, x: View, *options: Any) -> View:
+def _mean(b: Builder, out: View, x: View, *options: Dims | Option) -> View:
     return b.map("{0} / {1}", out.dtype, _sum(b, out, x, *options), x.size // out.size)
 
 
@@ -134,7 +137,7 @@ rule("min.dim")(partial(_with_index, "min"))
 
 
 @rule("linalg_vector_norm")
-def _norm(b: Builder, out: View, x: View, order: float, dims: Dims, *_: Any) -> View:
+def _norm(b: Builder, out: View, x: View, order: float, dims: Dims, *_: Option) -> View:
     x = b.cast(x, out.dtype)
     if order == 2:
         return b.map("sqrt({0})", x.dtype, b.reduce("sum", dimensions(x, dims), x, x))
@@ -145,7 +148,7 @@ def _norm(b: Builder, out: View, x: View, order: float, dims: Dims, *_: Any) -> 
 
 
 @rule("cumsum")
-def _running_sum(b: Builder, out: View, x: View, dim: int, _: Any) -> View:
+def _running_sum(b: Builder, out: View, x: View, dim: int, _: Option) -> View:
     if not x.shape or x.size * x.shape[dim] > _MOST_RUNNING_TERMS:
         raise Unsupported
     (dim,) = dimensions(x, dim)
@@ -182,12 +185,12 @@ def _log_softmax(b: Builder, out: View, x: View, dim: int, _: bool) -> View:
 
 
 @rule("_softmax_backward_data")
-def _softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> View:
+def _softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: Option) -> View:
     total = b.reduce("sum", dimensions(y, dim), grad, y)
     return b.map("({0} - {1}) * {2}", y.dtype, grad, total, y)
 
 
 @rule("_log_softmax_backward_data")
-def _log_softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: Any) -> View:
+def _log_softmax_backward(b: Builder, out: View, grad: View, y: View, dim: int, _: Option) -> View:
     total = b.reduce("sum", dimensions(y, dim), grad)
     return b.map("{0} - exp({1}) * {2}", y.dtype, grad, y, total)

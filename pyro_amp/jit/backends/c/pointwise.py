@@ -1,13 +1,12 @@
 """Elementwise operators as C expressions, whose fields are named as in the operator's schema."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache, reduce
-from typing import Any
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import ONLY_SCALAR, WITH_VECTOR_FORM, functions_in
+from pyro_amp.jit.backends.c.expressions import FLOATS, ONLY_SCALAR, WITH_VECTOR_FORM, functions_in
 from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
@@ -67,7 +66,7 @@ TESTS = {
     "logical_or": "({self} != 0) | ({other} != 0)",
 }
 _WITHOUT_ALPHA = {"add": "{self} + {other}", "sub": "{self} - {other}", "rsub": "{other} - {self}"}
-_POWERS = {
+_POWERS: dict[float, str] = {
     1: "{self}",
     2: "{self} * {self}",
     3: "{self} * {self} * {self}",
@@ -94,8 +93,11 @@ def _numbered(formula: str, ones: tuple[str, ...]) -> tuple[str, tuple[str, ...]
     return formula.format(**{name: f"{{{i}}}" for i, name in enumerate(names)}), names
 
 
-def common_type(operands: Iterable[Operand]) -> torch.dtype:
+def common_type(operands: Collection[Operand]) -> torch.dtype:
     """torch's rule: tensors outrank 0-dim ones, and those numbers, unless of a lower kind."""
+    dtypes = {item.dtype for item in operands if isinstance(item, View)}
+    if len(dtypes) == 1 and dtypes.issubset(FLOATS):  # The usual case, in a tenth of the time.
+        return dtypes.pop()
     ranked = []
     for item in operands:
         if isinstance(item, View):
@@ -108,21 +110,22 @@ def common_type(operands: Iterable[Operand]) -> torch.dtype:
     return reduce(torch.promote_types, [dtype for rank, dtype in ranked if rank == best])
 
 
-def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> View:
+def lower(b: Builder, name: str, arguments: dict[str, Operand], result_type: torch.dtype) -> View:
+    """The statement for an elementwise operator. Raises `Unsupported` if it has no formula."""
     formula = FORMULAS.get(name) or TESTS.get(name)
     # An overload with other arguments, such as a rounding mode, means something else.
     if formula is None or arguments.keys() != set(_fields(formula)):
         raise Unsupported
     dtype = common_type(arguments.values())
     if name not in TESTS and not dtype.is_floating_point:
-        dtype = result.dtype
-    if name == "pow" and not isinstance(arguments["exponent"], View):
-        formula = _POWERS.get(arguments["exponent"], formula)
+        dtype = result_type
+    if name == "pow" and not isinstance(exponent := arguments["exponent"], View):
+        formula = _POWERS.get(exponent, formula)
     elif name in _WITHOUT_ALPHA and b.number(arguments["alpha"]) == 1:
         formula = _WITHOUT_ALPHA[name]
     elif name == "remainder" and b.number(arguments["other"]) == 1:  # How counts are validated.
         formula = "{self} - floor({self})" if dtype.is_floating_point else "{self} & 0"
-    ones = tuple(key for key, item in arguments.items() if b.number(item) == 1)
+    ones = tuple([key for key, item in arguments.items() if b.number(item) == 1])
     code, names = _numbered(formula, ones)
     if not dtype.is_floating_point and ("/" in code or not functions_in(code) <= _FOR_INTEGERS):
         raise Unsupported  # So integer division, which can trap, is never printed.

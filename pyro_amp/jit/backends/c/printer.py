@@ -189,5 +189,5 @@ def function(kernel: Kernel) -> str:
         body = f"return {kernel.lines[0].code};"
     else:
         body = _Printer(kernel).source()
-    effort = "HEAVY " if kernel.is_heavy else ""
+    effort = ("INTERLEAVED " if kernel.is_staged else "HEAVY ") * kernel.is_heavy
     return f"{effort}int NAME(const i64 *row, char *const *bases) {{\n{body}\n}}"

@@ -86,23 +86,25 @@ class Program:
         blocks: list[int] = []  # Their sizes.
         block_of: dict[int, int] = {}
         free: dict[int, list[int]] = defaultdict(list)
+        leaving: dict[int, list[int]] = defaultdict(list)  # Blocks, by their last task.
         for position, task in enumerate(tasks):
             if isinstance(task, Call):
                 used = _memories(task)
             else:
                 used = [view.memory for part in task for view, _ in part.views]
-            used = [memory for memory in dict.fromkeys(used) if memory not in self.places]
             for memory in used:
-                if memory not in block_of:
+                if memory not in block_of and memory not in self.places:
                     size = _aligned(self.sizes[memory])
-                    if not free[size.bit_length()]:
-                        free[size.bit_length()].append(len(blocks))
-                        blocks.append(0)
-                    block_of[memory] = block = free[size.bit_length()].pop()
-                    blocks[block] = max(blocks[block], size)
-            for memory in used:
-                if last[memory] == position:
-                    free[_aligned(self.sizes[memory]).bit_length()].append(block_of[memory])
+                    if spare := free[size.bit_length()]:
+                        block = spare.pop()
+                        blocks[block] = max(blocks[block], size)
+                    else:
+                        block = len(blocks)
+                        blocks.append(size)
+                    block_of[memory] = block
+                    leaving[last[memory]].append(block)
+            for block in leaving.pop(position, ()):
+                free[blocks[block].bit_length()].append(block)
         starts = [0, *accumulate(blocks)]
         self.places.update({memory: (ARENA, starts[block]) for memory, block in block_of.items()})
         return starts[-1]
@@ -144,7 +146,10 @@ def _tasks(
         if isinstance(item, Call):
             yield item
             continue
-        parts = _split(item, b, lanes, threads)
+        parts = _split(item, b, lanes, threads) if threads > 1 else [item]
+        if not any(statement.start for statement in item):
+            yield parts
+            continue
         combining = b.take_steps()
         for part in parts:
             for statement in part:

@@ -11,11 +11,13 @@ typedef long long i64;
 /* Only kernels with much work are worth more than -O1. Interleaving their long chains of
    instructions, which GCC does not do for x86 unless asked, makes them a fifth faster. */
 #ifdef __clang__
-#define HEAVY
+#define OPTIMIZED(...)
 #else
-#define HEAVY __attribute__((optimize("O2", "tree-vectorize", "schedule-insns", "sched-pressure", \
-                                      "wrapv", "no-strict-aliasing", "no-math-errno", "fp-contract=off")))
+#define OPTIMIZED(...) __attribute__((optimize(__VA_ARGS__, "schedule-insns", "sched-pressure", \
+  "wrapv", "no-strict-aliasing", "no-math-errno", "fp-contract=off")))
 #endif
+#define HEAVY OPTIMIZED("O2", "tree-vectorize")
+#define INTERLEAVED OPTIMIZED("O1", "schedule-insns2") /* Stages gain nothing from -O2. */
 #define UNROLLED _Pragma("GCC unroll 16")
 #define AHEAD 24 /* How many rows early a gather asks for memory. */
 #define INFINITE __builtin_inff()
@@ -59,12 +61,17 @@ LIBM(lgamma, lgamma)
 #endif
 
 /* Coefficients start with the constant. Each set is our fit for the least relative error. */
-#define HORNER(T, real, mad, x, ...) ({                                          \
-    static const real terms[] = {__VA_ARGS__};                                   \
-    enum { last = sizeof terms / sizeof *terms - 1 };                            \
-    T total = terms[last] - (T){0};                                              \
-    UNROLLED for (int k = last - 1; k >= 0; k--) total = mad(total, x, terms[k]); \
-    total; })
+#define HORNER(mad, T, x, ...) TWELFTH(__VA_ARGS__, H11, H10, H9, H8, H7, H6, H5, H4, H3, , )(mad, T, x, __VA_ARGS__)
+#define TWELFTH(a, b, c, d, e, f, g, h, i, j, k, chosen, ...) chosen
+#define H3(mad, T, x, c, c1, c2) mad(mad((T)(c2), x, (T)(c1)), x, (T)(c))
+#define H4(mad, T, x, c, ...) mad(H3(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H5(mad, T, x, c, ...) mad(H4(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H6(mad, T, x, c, ...) mad(H5(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H7(mad, T, x, c, ...) mad(H6(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H8(mad, T, x, c, ...) mad(H7(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H9(mad, T, x, c, ...) mad(H8(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H10(mad, T, x, c, ...) mad(H9(mad, T, x, __VA_ARGS__), x, (T)(c))
+#define H11(mad, T, x, c, ...) mad(H10(mad, T, x, __VA_ARGS__), x, (T)(c))
 
 /* Python's remainder, which has the sign of the divisor. */
 INLINE double mod_d(double a, double b) {
@@ -93,11 +100,11 @@ static __attribute__((noinline, unused)) double digamma_d(double x) {
     return digamma_d(1 - x) - pi / tan_d(pi * (x - round_d(x)));
   }
   if (x < 6) {
-    const double above = HORNER(double, double, mad_d, x, DIGAMMA_ABOVE);
-    const double below = HORNER(double, double, mad_d, x, DIGAMMA_BELOW);
+    const double above = HORNER(mad_d, double, x, DIGAMMA_ABOVE);
+    const double below = HORNER(mad_d, double, x, DIGAMMA_BELOW);
     return (x - DIGAMMA_ROOT - DIGAMMA_ROOT_REST) * above / (x * below);
   }
   const double z = 1 / (x * x);
-  return log_d(x) - (0.5 / x + z * HORNER(double, double, mad_d, z, DIGAMMA_SERIES));
+  return log_d(x) - (0.5 / x + z * HORNER(mad_d, double, z, DIGAMMA_SERIES));
 }
 INLINE float digamma_f(float x) { return digamma_d(x); }

@@ -7,12 +7,12 @@ nanoseconds to run, and nothing more to compile however long the graph is.
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from pyro_amp.jit.backends.c.expressions import FLOATS, has_vector_form
-from pyro_amp.jit.backends.c.statements import CONSTANTS, Call, Statement, Step
+from pyro_amp.jit.backends.c.statements import CONSTANTS, REDUCTIONS, Call, Statement, Step
 from pyro_amp.jit.backends.c.views import View
 
 SMALLEST_FUSED = 4096
@@ -20,19 +20,20 @@ _MOST_IN_A_LOOP = 200
 _ALONE, _TORCH = (0,), (1,)  # Queues, which go before those of large statements.
 
 
-def is_vectorisable(s: Statement) -> bool:
-    if s.action in ("gather", "put", "add") or not has_vector_form(s.code, s.dtype):
-        return False
-    if s.action not in ("store", "check"):
-        return s.dtype in FLOATS
-    return s.dtype is torch.bool or all(view.dtype in (s.dtype, torch.bool) for view in s.writes)
+def vector_type(group: Sequence[Statement]) -> torch.dtype | None:
+    """What the vectors of these statements' loop hold, or None if it cannot have vectors.
 
-
-def float_type(s: Statement) -> torch.dtype | None:
-    """What the vectors of a vectorisable statement hold, or None if it has only booleans."""
-    if s.dtype is not torch.bool:
-        return s.dtype
-    return next((view.dtype for view in s.writes if view.dtype in FLOATS), None)
+    That is one kind of float, or bool if they use no float.
+    """
+    for s in group:
+        if s.action in ("gather", "put", "add") or not has_vector_form(s.code, s.dtype):
+            return None
+        if s.action in REDUCTIONS:
+            return s.dtype if s.dtype in FLOATS else None
+        types = {s.dtype, *(view.dtype for view in s.writes)} - {torch.bool}
+        if types:
+            return types.pop() if len(types) == 1 and types.issubset(FLOATS) else None
+    return torch.bool
 
 
 def _queues(steps: list[Step]) -> Iterator[tuple]:
@@ -43,8 +44,8 @@ def _queues(steps: list[Step]) -> Iterator[tuple]:
             yield _TORCH
         elif (size := math.prod(step.shape)) < SMALLEST_FUSED or step.action == "routine":
             yield _ALONE
-        elif is_vectorisable(step):
-            latest = float_type(step) or latest
+        elif real := vector_type([step]):
+            latest = real if real in FLOATS else latest
             yield size, latest.itemsize, step.shape
         else:
             yield size, 0, step.shape

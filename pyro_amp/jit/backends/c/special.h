@@ -1,6 +1,6 @@
 /* exp, log and their kin for vectors. Kernels call the forms at the end. */
 
-#define POLYNOMIAL(x, ...) HORNER(vec, real, mad_v, x, __VA_ARGS__)
+#define POLYNOMIAL(x, ...) HORNER(mad_v, real, x, __VA_ARGS__)
 #if IS_DOUBLE
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 1.9082149292705877e-10
@@ -146,7 +146,7 @@ CAREFUL_GAMMA(lgamma) CAREFUL_GAMMA(digamma)
    that their chains of instructions overlap. If one was not easy, it is computed again. */
 #define ABREAST 4 /* It divides STRIP. */
 #define FOR_A_STRIP(name, is_easy, easily, otherwise)                                  \
-  HEAVY RARE void name##_strip(vec *restrict results, vec *xs, vec *logs, i64 count) { \
+  INTERLEAVED RARE void name##_strip(vec *restrict results, vec *xs, vec *logs, i64 count) { \
     for (i64 k = count; k % ABREAST; k++) xs[k] = xs[0], logs[k] = logs[0];            \
     vec x = xs[0], log;                                                                \
     mask are_easy = is_easy;                                                           \
@@ -179,7 +179,7 @@ SPECIAL(log1p, is_plain(1 + x), plain_log1p(x), careful_log1p(x))
 GAMMA(lgamma) GAMMA(digamma)
 
 /* Whether a strip differs from the one last `seen`, which it then becomes. */
-HEAVY RARE int is_new(const vec *xs, vec *restrict seen, i64 count, int is_first) {
+INTERLEAVED RARE int is_new(const vec *xs, vec *restrict seen, i64 count, int is_first) {
   mask differs = {0};
   for (i64 k = 0; k < count; k++) {
     if (!is_first) differs |= (mask)xs[k] ^ (mask)seen[k];

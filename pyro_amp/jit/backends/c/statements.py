@@ -2,13 +2,21 @@
 
 import ctypes
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from pyro_amp.jit.backends.c.expressions import is_faster_in_torch
-from pyro_amp.jit.backends.c.views import Ints, View, broadcast_shape, outermost_first
+from pyro_amp.jit.backends.c.views import (
+    Ints,
+    View,
+    broadcast_shape,
+    dense_strides,
+    distinct,
+    elementwise_plan,
+    outermost_first,
+)
 from pyro_amp.jit.graph import Flags, Operation, Value
 
 CONSTANTS = -1  # A memory. Temporary ones are numbered below it, and the graph's above.
@@ -22,7 +30,8 @@ C_TYPES: dict[torch.dtype, Any] = {
 REDUCTIONS = ("sum", "max", "min")
 _LONGEST_FLOAT32_SUM = 256
 _LONGEST_RANGE = 2**17
-Operand = View | bool | int | float
+Number = bool | int | float
+Operand = View | Number
 
 
 class Unsupported(Exception):
@@ -77,28 +86,29 @@ Step = Statement | Call
 class Builder:
     """Appends statements to `steps`. Equal ones are computed once."""
 
-    def __init__(self, changing: Collection[int], lanes: int) -> None:
+    def __init__(self, changing: Set[int], lanes: int) -> None:
         self.lanes = lanes  # How many floats a vector holds.
         self.steps: list[Step] = []
         self.sizes: dict[int, int] = {}  # Of each memory, in bytes.
         self.constants = bytearray()
         self._changing = changing  # The memories that are written more than once.
         self._known: dict[tuple, View] = {}
-        self._numbers: dict[int, Any] = {}  # By position in `constants`.
+        self._numbers: dict[int, Number | None] = {}  # By position in `constants`.
 
     def take_steps(self) -> list:
         steps, self.steps = self.steps, []
         return steps
 
-    def new(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] = ()) -> View:
-        stride, size = [0] * len(shape), 1
-        for dim in reversed(order or range(len(shape))):
-            stride[dim], size = size, size * shape[dim]
+    def _new_memory(self, size: int) -> int:
         memory = CONSTANTS - 1 - len(self.sizes)
-        self.sizes[memory] = size * dtype.itemsize
-        return View(memory, 0, tuple(shape), tuple(stride), dtype)
+        self.sizes[memory] = size
+        return memory
 
-    def constant(self, numbers: Any, dtype: torch.dtype) -> View:
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> View:
+        memory = self._new_memory(math.prod(shape) * dtype.itemsize)
+        return View(memory, 0, tuple(shape), dense_strides(shape, range(len(shape))), dtype)
+
+    def constant(self, numbers: Number | range, dtype: torch.dtype) -> View:
         """A number, or a range of them."""
         is_range = isinstance(numbers, range)
         key = repr(numbers), dtype
@@ -114,7 +124,7 @@ class Builder:
             self._numbers[start] = items[0] if len(items) == 1 else None
         return self._known[key]
 
-    def number(self, operand: Operand) -> Any:
+    def number(self, operand: Operand) -> Number | None:
         """What all its elements are, or None if that is not known now."""
         if not isinstance(operand, View):
             return operand
@@ -150,17 +160,23 @@ class Builder:
         action: str = "store",
     ) -> View:
         """Along a dimension where no operand varies, this computes one element."""
-        shape = broadcast_shape(operands)
-        views = _distinct([view.expand(shape) for view in operands])
-        if is_faster_in_torch(code, dtype, views[0].size):
+        plan = elementwise_plan(tuple([view[2:4] for view in operands]))
+        if is_faster_in_torch(code, dtype, plan.size):
             raise Unsupported
-        key = action, code, dtype, result_type, *views
-        if key not in self._known or any(view.memory in self._changing for view in views):
-            leader = max(views, key=lambda view: sum(map(bool, view.stride)))
-            order = outermost_first(leader)
-            self._known[key] = target = self.new(leader.shape, result_type or dtype, order)
-            self._add(Statement(action, code, dtype, views, target), order)
-        return self._known[key].expand(shape)
+        views = tuple(
+            [
+                View(view.memory, view.offset, plan.loops, steps, view.dtype)
+                for view, steps in zip(operands, plan.steps)
+            ]
+        )
+        result_type = result_type or dtype
+        key = action, code, dtype, result_type, views
+        target = self._known.get(key)
+        if target is None or not self._changing.isdisjoint([view.memory for view in views]):
+            memory = self._new_memory(plan.size * result_type.itemsize)
+            self._known[key] = target = View(memory, 0, plan.loops, plan.target_steps, result_type)
+            self.steps.append(Statement(action, code, dtype, views, target))
+        return View(target.memory, 0, *plan.result, result_type)
 
     def copy(self, source: View) -> View:
         return self.compute("{0}", source.dtype, [source])
@@ -194,7 +210,7 @@ class Builder:
 
     def fill(self, totals: View, start: View) -> None:
         """Each element of a reduction's target, once."""
-        self.store(_distinct([totals])[0], start)
+        self.store(distinct([totals])[0], start)
 
     def partial_totals(self, reduction: Statement, count: int) -> tuple[View, int]:
         """The first of `count` targets that are reduced into its own, and their distance."""
@@ -218,7 +234,7 @@ class Builder:
         self._add(statement, [dim for dim, length in enumerate(target.shape) if length != 1])
 
     def check(self, flag: Flags, code: str, view: View, *numbers: Operand) -> None:
-        views = _distinct([view, *(self.cast(n, view.dtype).expand(view.shape) for n in numbers)])
+        views = distinct([view, *(self.cast(n, view.dtype).expand(view.shape) for n in numbers)])
         statement = Statement("check", code, view.dtype, views, None, int(flag))
         if statement not in self._known or view.memory in self._changing:
             self._known[statement] = view
@@ -233,7 +249,7 @@ class Builder:
         self.steps.append(Statement(action, code, dtype, operands, target, flag, start))
 
 
-def _many(numbers: Any) -> Sequence:
+def _many(numbers: Number | range) -> Sequence:
     return numbers if isinstance(numbers, range) else [numbers]
 
 
@@ -247,15 +263,3 @@ def _neutral(action: str, dtype: torch.dtype) -> float:
     if dtype.is_floating_point:
         return math.inf if action == "min" else -math.inf
     return torch.iinfo(dtype).max if action == "min" else torch.iinfo(dtype).min
-
-
-def _distinct(views: Sequence[View]) -> tuple[View, ...]:
-    """Views of one shape, cut to one element in each dimension along which none varies."""
-    varies = map(any, zip(*[view.stride for view in views]))
-    shape = tuple([length if flag else 1 for length, flag in zip(views[0].shape, varies)])
-    if 1 not in shape:
-        return tuple(views)
-    return tuple(
-        view.laid_out(shape, [0 if n == 1 else step for n, step in zip(shape, view.stride)])
-        for view in views
-    )

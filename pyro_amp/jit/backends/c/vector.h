@@ -27,20 +27,21 @@ typedef natural bits __attribute__((vector_size(BYTES)));
 
 /* See mad_f. */
 #define mad_v(a, b, c) fused(VEC(a), VEC(b), VEC(c))
-INLINE vec fused(vec a, vec b, vec c) {
 #if defined __clang__
+INLINE vec fused(vec a, vec b, vec c) {
 #pragma clang fp contract(on)
   return a * b + c;
-#elif defined __FMA__ && BYTES == 32
-  return BY_TYPE(__builtin_ia32_vfmaddps256, __builtin_ia32_vfmaddpd256)(a, b, c);
-#elif defined __AVX512F__ && BYTES == 64
-  return BY_TYPE(__builtin_ia32_vfmaddps512_mask, __builtin_ia32_vfmaddpd512_mask)(a, b, c, -1, 4);
-#elif defined __aarch64__ && BYTES == 16
-  return BY_TYPE(__builtin_aarch64_fmav4sf, __builtin_aarch64_fmav2df)(a, b, c);
-#else
-  return a * b + c;
-#endif
 }
+#elif defined __FMA__ && BYTES == 32
+#define fused BY_TYPE(__builtin_ia32_vfmaddps256, __builtin_ia32_vfmaddpd256)
+#elif defined __AVX512F__ && BYTES == 64
+#define fused(a, b, c) \
+  BY_TYPE(__builtin_ia32_vfmaddps512_mask, __builtin_ia32_vfmaddpd512_mask)(a, b, c, -1, 4)
+#elif defined __aarch64__ && BYTES == 16
+#define fused BY_TYPE(__builtin_aarch64_fmav4sf, __builtin_aarch64_fmav2df)
+#else
+#define fused(a, b, c) ((a) * (b) + (c))
+#endif
 
 INLINE mask lanes_from(int first) { return (mask){LANE_NUMBERS} >= first; }
 INLINE mask exchanged(mask x, int distance) {

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -31,8 +33,8 @@ class View(NamedTuple):
     @property
     def end(self) -> int:
         """How many bytes its memory must have."""
-        last = sum((length - 1) * step for length, step in zip(self.shape, self.stride))
-        return (self.offset + last + 1) * self.dtype.itemsize if self.size else 0
+        last = sum(map(mul, self.shape, self.stride)) - sum(self.stride)
+        return 0 if 0 in self.shape else (self.offset + last + 1) * self.dtype.itemsize
 
     def laid_out(self, shape: Iterable[int], stride: Iterable[int], shift: int = 0) -> "View":
         return View(self.memory, self.offset + shift, tuple(shape), tuple(stride), self.dtype)
@@ -59,7 +61,9 @@ class View(NamedTuple):
 
     def fit(self, shape: Ints) -> "View":
         """Dimensions of length 1 are added or dropped, or failing that, broadcast."""
-        if self.shape == shape or self.size != math.prod(shape):
+        if self.shape == shape:
+            return self
+        if self.size != math.prod(shape):
             return self.expand(shape)
         steps = iter([step for length, step in zip(self.shape, self.stride) if length != 1])
         return self.laid_out(shape, [0 if length == 1 else next(steps) for length in shape])
@@ -115,3 +119,47 @@ def translated(part: View, whole: View, stand_in: View) -> View | None:
     if any(far >= length for far, (length, _) in zip(reach, loops)):
         return None
     return stand_in.laid_out(part.shape, moves[1:], moves[0])
+
+
+def distinct(views: Sequence[View]) -> tuple[View, ...]:
+    """Views of one shape, cut to one element in each dimension along which none varies."""
+    varies = map(any, zip(*[view.stride for view in views]))
+    shape = tuple([length if flag else 1 for length, flag in zip(views[0].shape, varies)])
+    if 1 not in shape:
+        return tuple(views)
+    return tuple(
+        view.laid_out(shape, [0 if n == 1 else step for n, step in zip(shape, view.stride)])
+        for view in views
+    )
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Ints:
+    """Strides with no gaps, for dimensions in this order from the outermost. Others get 0."""
+    stride, size = [0] * len(shape), 1
+    for dim in reversed(order):
+        stride[dim], size = size, size * shape[dim]
+    return tuple(stride)
+
+
+class ElementwisePlan(NamedTuple):
+    """How to walk operands together, and where their results go."""
+
+    loops: Ints  # Their lengths, without dimensions along which no operand varies.
+    steps: list[Ints]  # Of each operand, in each loop.
+    target_steps: Ints
+    size: int
+    result: tuple[Ints, Ints]  # Its shape and strides, after broadcasting.
+
+
+@lru_cache(4096)  # A graph has many operations, and few combinations of layouts.
+def elementwise_plan(layouts: tuple[tuple[Ints, Ints], ...]) -> ElementwisePlan:
+    """The plan for operands of these shapes and strides. The result is ordered as the fullest."""
+    operands = [View(0, 0, shape, stride, torch.bool) for shape, stride in layouts]
+    shape = broadcast_shape(operands)
+    views = distinct([view.expand(shape) for view in operands])
+    leader = max(views, key=lambda view: sum(map(bool, view.stride)))
+    order = outermost_first(leader)
+    target = leader._replace(stride=dense_strides(leader.shape, order))
+    steps, walked = [view.permute(order).stride for view in views], target.permute(order)
+    result = shape, target.expand(shape).stride
+    return ElementwisePlan(walked.shape, steps, walked.stride, target.size, result)
