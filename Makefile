@@ -1,6 +1,7 @@
 # Every target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
-NEWEST_PYTHON ?= python3.14
+# The newest that runs here.
+NEWEST_PYTHON ?= $(firstword $(foreach python,python3.14 python3.13 python3.12,$(shell $(python) -c "print('$(python)')" 2>/dev/null)) $(PYTHON))
 PYRO ?= 1.9.2
 DEVICE ?= cuda
 VENV := .venv
@@ -32,7 +33,7 @@ test-old-pyro:
 # What `pip install` gives a new user of the newest Python.
 # It can be several gigabytes, so it has its own environment.
 test-newest-torch:
-	$(NEWEST_PYTHON) -m venv .venv-newest
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 

@@ -1,12 +1,15 @@
 """The back ends side by side, and how near the C one comes to the limits of the machine."""
 
+import importlib.util
 import os
+import statistics
 import tempfile
 from unittest import mock
 
 import torch
 
-from benchmarks import contenders, workloads
+import pyro_amp
+from benchmarks import contenders, waiting, workloads
 from benchmarks.measure import Contender, duration, race, table, threads
 from pyro_amp.jit import Jit, tiers
 from pyro_amp.jit.backends.c import C
@@ -36,6 +39,51 @@ def speed() -> None:
             gains = [f"{times['stock'] / times[key]:.3g}x" for key in field]
             rows.append([f"`{name}`", duration(times["stock"]), *gains])
     table("`svi.step` on each back end", ["", "stock", "replay", "C", "Inductor"], rows)
+
+
+def _fitting(workload, steps: int) -> Contender:
+    """Its step is a whole `fit` of so many."""
+
+    def build():
+        model, guide, args = workload()
+        elbo = pyro_amp.AmpTraceELBO(compile="strict")
+        svi = pyro_amp.SVI(model, guide, pyro_amp.optim.Adam({"lr": 1e-3}), elbo)
+        return lambda: svi.fit(steps, args, progress=False)
+
+    return Contender(build)
+
+
+def float64() -> None:
+    rows = []
+    for name, steps in ("hierarchical", 3000), ("spatial_counts", 40):
+        workload, row = getattr(workloads, name), [f"`{name}`"]
+        for dtype in torch.float64, torch.float32:
+            torch.set_default_dtype(dtype)
+            with threads(1):
+                field = {"stock": contenders.stock(workload), "ours": _fitting(workload, steps)}
+                stock, ours = race(field, rounds=5).values()
+            row += [duration(stock), f"{stock * steps / ours:.3g}x"]
+        rows.append(row)
+    header = ["", "stock, float64", "ours", "stock, float32", "ours"]
+    table("A step inside `fit`, against stock Pyro in the same dtype", header, rows)
+
+
+def against_baseline() -> None:
+    """Compares with the `pyro_amp` in the folder that `BASELINE` names, in new processes."""
+    if not (baseline := os.getenv("BASELINE")):
+        return print("\nSet BASELINE to the folder of another pyro_amp, to compare with it.")
+    runs = {"eight_schools": 5000, "hierarchical": 3000, "spatial_counts": 40}
+    rows = []
+    for name, steps in (runs | {"cell2location": 40}).items():
+        if name in runs or importlib.util.find_spec(name):
+            pairs = [
+                [waiting.measure(waiting.steady, name, steps, library=x) for x in (baseline, "")]
+                for _ in range(3)
+            ]
+            gains = [[old[key] / new[key] for old, new in pairs] for key in ("step", "total")]
+            rows.append([f"`{name}`", steps, *(f"{statistics.median(x):.2f}x" for x in gains)])
+    header = ["", "steps", "a step inside `fit`", "the first `fit`, with an empty cache"]
+    table("Speed against the baseline", header, rows)
 
 
 def _in_c(function, *args) -> Contender:

@@ -35,7 +35,9 @@ int main(void) {
 
 
 @pytest.mark.parametrize(
-    "target, start", [("aarch64-linux-gnu", b"\x7fELF"), ("aarch64-macos", b"\xcf\xfa\xed\xfe")]
+    "target, start",
+    [("aarch64-linux-gnu", b"\x7fELF"), ("aarch64-macos", b"\xcf\xfa\xed\xfe")],
+    ids=["Linux", "macOS"],
 )
 def test_the_kernels_of_every_operator_build(target, start):
     cases = operators.ELEMENTWISE | operators.REDUCING | operators.MOVING
