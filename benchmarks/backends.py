@@ -55,13 +55,13 @@ def _fitting(workload, steps: int) -> Contender:
 
 def float64() -> None:
     rows = []
-    for name, steps in ("hierarchical", 3000), ("spatial_counts", 40):
+    for name, steps in ("hierarchical", 3000), ("spatial_counts", 200):
         workload, row = getattr(workloads, name), [f"`{name}`"]
         for dtype in torch.float64, torch.float32:
             torch.set_default_dtype(dtype)
             with threads(1):
                 field = {"stock": contenders.stock(workload), "ours": _fitting(workload, steps)}
-                stock, ours = race(field, rounds=5).values()
+                stock, ours = race(field, rounds=3).values()
             row += [duration(stock), f"{stock * steps / ours:.3g}x"]
         rows.append(row)
     header = ["", "stock, float64", "ours", "stock, float32", "ours"]
@@ -72,9 +72,9 @@ def against_baseline() -> None:
     """Compares with the `pyro_amp` in the folder that `BASELINE` names, in new processes."""
     if not (baseline := os.getenv("BASELINE")):
         return print("\nSet BASELINE to the folder of another pyro_amp, to compare with it.")
-    runs = {"eight_schools": 5000, "hierarchical": 3000, "spatial_counts": 40}
+    runs = {"eight_schools": 5000, "hierarchical": 3000, "spatial_counts": 200}
     rows = []
-    for name, steps in (runs | {"cell2location": 40}).items():
+    for name, steps in (runs | {"cell2location": 200}).items():
         if name in runs or importlib.util.find_spec(name):
             pairs = [
                 [waiting.measure(waiting.steady, name, steps, library=x) for x in (baseline, "")]

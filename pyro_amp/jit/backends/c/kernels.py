@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import lanes_of
+from pyro_amp.jit.backends.c.expressions import WITH_VECTOR_FORM, functions_in, lanes_of
 from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, vector_type
 from pyro_amp.jit.backends.c.statements import REDUCTIONS, Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
@@ -93,7 +93,8 @@ def _kernel(
     loops = merged(shape, list(in_memory.values())) or [(1, (0,) * len(in_memory))]
     lanes = lanes_of(real or torch.float32, float32_lanes)
     long = [loop for loop in reversed(loops) if loop[0] >= lanes]
-    is_heavy = math.prod(shape) >= SMALLEST_FUSED and len(lines) > 1
+    is_special = real and not functions_in(lines[0].code).isdisjoint(WITH_VECTOR_FORM)
+    is_heavy = math.prod(shape) >= SMALLEST_FUSED and bool(len(lines) > 1 or is_special)
     if is_vector := bool(long and real):
         inner = min(long, key=lambda loop: sum(step not in (0, 1) for step in loop[1]))
         loops = [*(loop for loop in loops if loop is not inner), inner]

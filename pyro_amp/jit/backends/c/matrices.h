@@ -20,8 +20,8 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
     real *result = (real *)ADDRESS(c.address) + batch * c.batch;
     for (i64 top = 0; top < rows; top += height)
       for (i64 first = 0; first < columns; first += width * across) {
-        i64 i[8], j[8], k = 0;
-        vec sum[8][3], earlier[8][3];
+        i64 i[4], j[6], k = 0;
+        vec sum[4][6], earlier[4][6];
         TILE {
           i[r] = min_i(top + r, rows - 1);
           j[w] = min_i(first + w * across, columns - across);
@@ -33,9 +33,9 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
         for (int is_first = 1;; is_first = 0) { /* In blocks, for precision. */
           for (i64 end = min_i(k + 128 * along, terms - along + 1); k < end; k += along)
             TILE sum[r][w] = fused(LEFT, RIGHT, sum[r][w]);
-          if (__builtin_expect(!is_first, 0)) TILE sum[r][w] += ((volatile vec(*)[3])earlier)[r][w];
+          if (__builtin_expect(!is_first, 0)) TILE sum[r][w] += ((volatile vec(*)[6])earlier)[r][w];
           if (k + along > terms) break;
-          TILE ((volatile vec(*)[3])earlier)[r][w] = sum[r][w], sum[r][w] = VEC(0);
+          TILE ((volatile vec(*)[6])earlier)[r][w] = sum[r][w], sum[r][w] = VEC(0);
         }
         if (is_dot && k < terms) {
           mask fresh = lanes_from(k + LANES - terms);

@@ -22,7 +22,9 @@ def _tiled(b: Builder, left: View, right: View) -> View | None:
     lanes = lanes_of(left.dtype, b.lanes)
     is_dot = left.stride[3] == right.stride[3] == 1 and terms >= lanes
     if right.stride[2] == 1 and columns >= lanes:
-        is_dot, width = False, min(3, -(-columns // lanes))
+        is_dot, width = False, -(-columns // lanes)
+        if rows > 1 or width > 6:  # A single row has the registers to be done in one pass.
+            width = min(3, width)
     elif is_dot and rows >= columns:
         width = min(3, columns)
     else:

@@ -61,7 +61,8 @@ LIBM(lgamma, lgamma)
 #endif
 
 /* Coefficients start with the constant. Each set is our fit for the least relative error. */
-#define HORNER(mad, T, x, ...) TWELFTH(__VA_ARGS__, H11, H10, H9, H8, H7, H6, H5, H4, H3, , )(mad, T, x, __VA_ARGS__)
+#define HORNER(mad, T, x, ...) \
+  TWELFTH(__VA_ARGS__, H11, H10, H9, H8, H7, H6, H5, H4, H3, , )(mad, T, x, __VA_ARGS__)
 #define TWELFTH(a, b, c, d, e, f, g, h, i, j, k, chosen, ...) chosen
 #define H3(mad, T, x, c, c1, c2) mad(mad((T)(c2), x, (T)(c1)), x, (T)(c))
 #define H4(mad, T, x, c, ...) mad(H3(mad, T, x, __VA_ARGS__), x, (T)(c))

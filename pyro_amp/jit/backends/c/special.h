@@ -79,7 +79,8 @@ INLINE vec scaled_log(vec x, mask scaled) {
   bits biased = (bits)(exponent + (mask)VEC(1)) >> FRACTION_BITS;
   return mad_v((vec)(biased - (bits)scaled + (bits)ROUNDER) - (ROUNDER + BIAS), LN2, rest);
 #else
-  return mad_v(__builtin_convertvector((exponent >> FRACTION_BITS) - scaled, vec), LN2, rest);
+  return mad_v(__builtin_convertvector(exponent - scaled * (whole)LEAST_PLAIN, vec),
+               LN2 / LEAST_PLAIN, rest);
 #endif
 }
 INLINE vec plain_log(vec x) { return scaled_log(x, (mask){0}); }
