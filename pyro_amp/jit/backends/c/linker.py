@@ -40,7 +40,7 @@ def prelude(real: torch.dtype, float32_lanes: int) -> str:
 
 @lru_cache(4096)
 def _named(kernel: Kernel, lanes: int) -> tuple[str, str]:
-    """Its name and its source."""
+    """A kernel's name and its source."""
     code = printer.function(kernel)
     name = "kernel_" + digest(_version() + f"{kernel.real} {lanes} {code}".encode())
     return name, code.replace("NAME", name, 1)

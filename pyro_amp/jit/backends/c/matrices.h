@@ -57,7 +57,8 @@ INLINE vec two_halves(vec a, vec b, int distance) {
   return blend_vec(is_upper, b, a) + (vec)exchanged((mask)blend_vec(is_upper, a, b), distance);
 }
 INLINE vec four_sums(const vec *x) {
-  vec y = two_halves(two_halves(x[0], x[2], LANES / 2), two_halves(x[1], x[3], LANES / 2), LANES / 4);
+  vec even = two_halves(x[0], x[2], LANES / 2), odd = two_halves(x[1], x[3], LANES / 2);
+  vec y = two_halves(even, odd, LANES / 4);
   if (LANES > 8) y += (vec)exchanged((mask)y, 2);
   if (LANES > 4) y += (vec)exchanged((mask)y, 1);
   return y;
@@ -92,28 +93,28 @@ INLINE int narrow_product(const i64 *row, char *const *bases, int full) {
 }
 
 /* These two take two batch dimensions, and use only the lower triangle of the square matrix. */
-#define AT(T, m, i, j) \
+#define AT(T, m, i, j)                                                     \
   ((T *)ADDRESS(row[4 + 5 * m]))[p * row[5 + 5 * m] + q * row[6 + 5 * m] + \
                                  (i) * row[7 + 5 * m] + (j) * row[8 + 5 * m]]
-#define EACH_ELEMENT                                                     \
-  for (i64 p = 0; p < row[0]; p++) for (i64 q = 0; q < row[1]; q++)     \
+#define EACH_ELEMENT                                                \
+  for (i64 p = 0; p < row[0]; p++) for (i64 q = 0; q < row[1]; q++) \
     for (i64 i = 0; i < row[2]; i++) for (i64 j = 0; j < row[3]; j++)
-#define TRIANGULAR(T, mad)                                                              \
+#define TRIANGULAR(T, mad)                                                                  \
   INLINE int solve_##T(const i64 *restrict row, char *const *restrict bases, int is_unit) { \
-    EACH_ELEMENT {                                                                      \
-      T rest = AT(T, 0, i, j);                                                          \
-      for (i64 k = 0; k < i; k++) rest = mad(-AT(T, 1, i, k), AT(T, 2, k, j), rest);    \
-      AT(T, 2, i, j) = is_unit ? rest : rest / AT(T, 1, i, i);                          \
-    }                                                                                   \
-    return 0;                                                                           \
-  }                                                                                     \
-  INLINE int cholesky_##T(const i64 *restrict row, char *const *restrict bases) {       \
-    EACH_ELEMENT {                                                                      \
-      double rest = AT(T, 0, i, j);                                                     \
-      for (i64 k = 0; k < j && j <= i; k++)                                         \
-        rest = mad_d(-AT(T, 1, i, k), AT(T, 1, j, k), rest);                            \
-      AT(T, 1, i, j) = j > i ? 0 : j == i ? sqrt_d(rest) : rest / AT(T, 1, j, j);       \
-    }                                                                                   \
-    return 0;                                                                           \
+    EACH_ELEMENT {                                                                          \
+      T rest = AT(T, 0, i, j);                                                              \
+      for (i64 k = 0; k < i; k++) rest = mad(-AT(T, 1, i, k), AT(T, 2, k, j), rest);        \
+      AT(T, 2, i, j) = is_unit ? rest : rest / AT(T, 1, i, i);                              \
+    }                                                                                       \
+    return 0;                                                                               \
+  }                                                                                         \
+  INLINE int cholesky_##T(const i64 *restrict row, char *const *restrict bases) {           \
+    EACH_ELEMENT {                                                                          \
+      double rest = AT(T, 0, i, j);                                                         \
+      for (i64 k = 0; k < j && j <= i; k++)                                                 \
+        rest = mad_d(-AT(T, 1, i, k), AT(T, 1, j, k), rest);                                \
+      AT(T, 1, i, j) = j > i ? 0 : j == i ? sqrt_d(rest) : rest / AT(T, 1, j, j);           \
+    }                                                                                       \
+    return 0;                                                                               \
   }
 TRIANGULAR(float, mad_f) TRIANGULAR(double, mad_d)

@@ -46,10 +46,12 @@ class _Printer:
         for position, line in enumerate(kernel.lines):
             self._line(line, f"r{position}")
         for flag, conditions in self._failures.items():
-            raising = (
-                f"{'& fresh' * self._is_in_place} & {flag}" if kernel.is_vector else f"* {flag}"
-            )
-            self._body.append(f"flags |= ({' | '.join(conditions)}) {raising};")
+            self._check(flag, f"({' | '.join(conditions)})")
+
+    def _check(self, flag: int, failed: str) -> None:
+        if self._kernel.is_vector and self._is_in_place:  # Lanes that are done have changed.
+            failed += " & fresh"
+        self._body.append(f"flags |= {failed} {'&' if self._kernel.is_vector else '*'} {flag};")
 
     def _address(self, view: int) -> None:
         kind, levels = _TYPES[self._kernel.dtypes[view]], range(self._kernel.depth)
@@ -58,9 +60,8 @@ class _Printer:
         same = self._kernel.same_in_rows
         moving = levels[:-2] if view in same else levels[:-1]
         moves = "".join(f" + i{loop} * s{view}_{loop}" for loop in moving)
-        (self._before_rows if view in same else self._before).append(
-            f"{kind} *const p{view} = a{view}{moves};"
-        )
+        setting_up = self._before_rows if view in same else self._before
+        setting_up.append(f"{kind} *const p{view} = a{view}{moves};")
         if same and view not in same and self._kernel.steps[view] == 1:  # For the next row.
             self._body.append(f"__builtin_prefetch(p{view} + s{view}_{levels[-2]} + j);")
 

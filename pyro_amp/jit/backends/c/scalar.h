@@ -28,10 +28,10 @@ INLINE void *address(i64 entry, char *const *bases) {
 }
 
 /* As in torch, NaN wins a maximum and a minimum. */
-#define BASICS(T, s)                                          \
-  INLINE T num_##s(double x) { return x; }                    \
-  INLINE T sel_##s(int c, T a, T b) { return c ? a : b; }     \
-  INLINE T sum_##s(T a, T b) { return a + b; }                \
+#define BASICS(T, s)                                             \
+  INLINE T num_##s(double x) { return x; }                       \
+  INLINE T sel_##s(int c, T a, T b) { return c ? a : b; }        \
+  INLINE T sum_##s(T a, T b) { return a + b; }                   \
   INLINE T max_##s(T a, T b) { return a > b || a != a ? a : b; } \
   INLINE T min_##s(T a, T b) { return a < b || a != a ? a : b; }
 BASICS(float, f) BASICS(double, d) BASICS(i64, i)
@@ -85,10 +85,10 @@ INLINE float mod_f(float a, float b) { return mod_d(a, b); }
    From there on, it is log(x) - 1 / 2x - z SERIES(z), where z = 1 / x^2. */
 #define DIGAMMA_ROOT 1.4616321449683622
 #define DIGAMMA_ROOT_REST 9.549995429965697e-17
-#define DIGAMMA_ABOVE 0.6841666717870696, 2.4288115500375906, 2.742119065841451,         \
+#define DIGAMMA_ABOVE 0.6841666717870696, 2.4288115500375906, 2.742119065841451,       \
   1.3881645113603038, 0.34980900288322925, 0.04416670512945532, 0.0026000937970170235, \
   5.9198330912000226e-05, 3.1996088490647363e-07
-#define DIGAMMA_BELOW 1, 2.2886466989167786, 1.9030491627349857, 0.7510130375300219,         \
+#define DIGAMMA_BELOW 1, 2.2886466989167786, 1.9030491627349857, 0.7510130375300219,        \
   0.15126115107485916, 0.015357455125108594, 0.0007194275519022165, 1.2585252388114916e-05, \
   4.6885306924998165e-08
 #define DIGAMMA_SERIES 0.08333333333326536, -0.00833333325197609, 0.003968229695440914, \

@@ -4,15 +4,15 @@
 #if IS_DOUBLE
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 1.9082149292705877e-10
-#define EXP_TAIL 0.5, 0.16666666666666677, 0.04166666666666669, 0.008333333333321973,            \
+#define EXP_TAIL 0.5, 0.16666666666666677, 0.04166666666666669, 0.008333333333321973,           \
   0.0013888888888873168, 0.00019841269885383764, 2.4801587347969603e-05, 2.755724486023498e-06, \
   2.7557253514884265e-07, 2.5108837835924396e-08, 2.09211317236854e-09
 #define LOG_TAIL 0.6666666666666685, 0.39999999999703967, 0.2857142868368181, 0.22222204160918135, \
   0.18183291882693564, 0.15320645055964752, 0.1473312061010299
-#define LGAMMA_ABOVE 0.5772156649015329, 1.7646871821697245, 2.1132204056616506,        \
+#define LGAMMA_ABOVE 0.5772156649015329, 1.7646871821697245, 2.1132204056616506,      \
   1.2624130962305498, 0.39787279965769595, 0.06471226277591188, 0.004964695421610321, \
   0.00014756548683843691, 1.0438411716495921e-06
-#define LGAMMA_BELOW 1, 3.4821275182044418, 4.871286158679247, 3.5186281744118797,       \
+#define LGAMMA_BELOW 1, 3.4821275182044418, 4.871286158679247, 3.5186281744118797,    \
   1.4073982608888123, 0.3118507928260591, 0.036422908160342715, 0.002007527109537923, \
   4.1696294729607495e-05, 1.8468085361095426e-07
 #define LGAMMA_SERIES 0.08333333333333234, -0.002777777775181657, 0.0007936496877030061, \
@@ -109,8 +109,8 @@ INLINE vec large_digamma(vec x, vec log, vec inverse) {
 INLINE vec plain_lgamma(vec x, vec log) {
   mask is_small = x < SERIES_FROM, is_shifted = BY_TYPE((mask){0}, x >= 1);
   vec u = BY_TYPE(x, x - sel_v(is_shifted, 1, 0)); /* The ratio is lgamma(1 + u). */
-  vec above = u * (u - 1) * POLYNOMIAL(u, LGAMMA_ABOVE), below = POLYNOMIAL(u, LGAMMA_BELOW);
-  vec ratio = above / below;
+  vec above = u * (u - 1) * POLYNOMIAL(u, LGAMMA_ABOVE);
+  vec ratio = above / POLYNOMIAL(u, LGAMMA_BELOW);
   return sel_v(is_small, ratio - sel_v(is_shifted, 0, log), large_lgamma(x, log, 1 / x));
 }
 INLINE vec plain_digamma(vec x, vec log) {
@@ -126,11 +126,13 @@ INLINE vec plain_digamma(vec x, vec log) {
   return sel_v(is_small, ratio, large_digamma(x, log, 1 / x));
 }
 
+/* What log(1 + x) loses when the sum is rounded. */
 INLINE vec lost_in_adding_one(vec x) { return (x - (1 + x - 1)) / (1 + x); }
 INLINE vec plain_log1p(vec x) { return plain_log(1 + x) + lost_in_adding_one(x); }
 RARE vec careful_log1p(vec x) {
   return careful_log(1 + x) + sel_v(is_plain(1 + x), lost_in_adding_one(x), 0);
 }
+/* Arguments that are not positive are rare, and left to the functions of one element. */
 #define CAREFUL_GAMMA(name)                                                  \
   RARE vec careful_##name(vec x, vec log) {                                  \
     vec result = plain_##name(x, log);                                       \
@@ -143,28 +145,28 @@ CAREFUL_GAMMA(lgamma) CAREFUL_GAMMA(digamma)
 /* Each function comes for a vector and for a strip of them, and takes a short way if all arguments
    are easy. Both ways give an easy argument the same bits. Only the gamma functions read `log`.
 
-   A strip is first computed as if all were easy, ABREAST vectors at a time, so
-   that their chains of instructions overlap. If one was not easy, it is computed again. */
+   A strip is first computed as if all were easy, ABREAST vectors at a time, so that their
+   chains of instructions overlap. If one was not easy, it is computed again. */
 #define ABREAST 4 /* It divides STRIP. */
-#define FOR_A_STRIP(name, is_easy, easily, otherwise)                                  \
+#define FOR_A_STRIP(name, is_easy, easily, otherwise)                                        \
   INTERLEAVED RARE void name##_strip(vec *restrict results, vec *xs, vec *logs, i64 count) { \
-    for (i64 k = count; k % ABREAST; k++) xs[k] = xs[0], logs[k] = logs[0];            \
-    vec x = xs[0], log;                                                                \
-    mask are_easy = is_easy;                                                           \
-    for (i64 first = 0; !any(~are_easy); first += ABREAST) {                           \
-      if (first >= count) return;                                                      \
-      UNROLLED for (int k = 0; k < ABREAST; k++) {                                     \
-        x = xs[first + k], log = logs[first + k];                                      \
-        are_easy &= is_easy, results[first + k] = easily;                              \
-      }                                                                                \
-    }                                                                                  \
-    otherwise;                                                                         \
+    for (i64 k = count; k % ABREAST; k++) xs[k] = xs[0], logs[k] = logs[0];                  \
+    vec x = xs[0], log;                                                                      \
+    mask are_easy = is_easy;                                                                 \
+    for (i64 first = 0; !any(~are_easy); first += ABREAST) {                                 \
+      if (first >= count) return;                                                            \
+      UNROLLED for (int k = 0; k < ABREAST; k++) {                                           \
+        x = xs[first + k], log = logs[first + k];                                            \
+        are_easy &= is_easy, results[first + k] = easily;                                    \
+      }                                                                                      \
+    }                                                                                        \
+    otherwise;                                                                               \
   }
-#define SPECIAL(name, is_easy, easily, carefully)                       \
-  INLINE vec name##_v(vec x, vec log) {                                 \
-    return __builtin_expect(!any(~(is_easy)), 1) ? easily : carefully;  \
-  }                                                                     \
-  FOR_A_STRIP(name, is_easy, easily,                                    \
+#define SPECIAL(name, is_easy, easily, carefully)                      \
+  INLINE vec name##_v(vec x, vec log) {                                \
+    return __builtin_expect(!any(~(is_easy)), 1) ? easily : carefully; \
+  }                                                                    \
+  FOR_A_STRIP(name, is_easy, easily,                                   \
               for (i64 k = 0; k < count; k++) (x = xs[k], log = logs[k], results[k] = carefully))
 SPECIAL(exp, abs_v(x) < BY_TYPE(87, 708), plain_exp(x), careful_exp(x))
 SPECIAL(expm1, ~(mask){0}, any_expm1(x), x)
@@ -172,10 +174,10 @@ SPECIAL(tanh, ~(mask){0}, any_tanh(x), x)
 SPECIAL(log, is_plain(x), plain_log(x), careful_log(x))
 SPECIAL(log1p, is_plain(1 + x), plain_log1p(x), careful_log1p(x))
 /* A strip of large arguments, as counts plus one are, has a way that is shorter still. */
-#define GAMMA(name)                                                            \
-  SPECIAL(any_##name, x > 0, plain_##name(x, log), careful_##name(x, log))     \
-  INLINE vec name##_v(vec x, vec log) { return any_##name##_v(x, log); }       \
-  FOR_A_STRIP(name, x >= SERIES_FROM, large_##name(x, log, 1 / x),             \
+#define GAMMA(name)                                                        \
+  SPECIAL(any_##name, x > 0, plain_##name(x, log), careful_##name(x, log)) \
+  INLINE vec name##_v(vec x, vec log) { return any_##name##_v(x, log); }   \
+  FOR_A_STRIP(name, x >= SERIES_FROM, large_##name(x, log, 1 / x),         \
               any_##name##_strip(results, xs, logs, count))
 GAMMA(lgamma) GAMMA(digamma)
 
