@@ -1,24 +1,24 @@
 """Elementwise operators as C expressions, whose fields are named as in the operator's schema."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cache, reduce
-from typing import Any
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import ONLY_SCALAR, WITH_VECTOR_FORM, functions_in
+from pyro_amp.jit.backends.c.expressions import FLOATS, ONLY_SCALAR, WITH_VECTOR_FORM, functions_in
 from pyro_amp.jit.backends.c.statements import Builder, Operand, Unsupported
 from pyro_amp.jit.backends.c.views import View
 
-_FOR_INTEGERS = {"sel", "max", "min", "abs"}
+_FOR_INTEGERS = {"sel", "max", "min", "abs", "mad"}
 _PLAIN = (WITH_VECTOR_FORM | ONLY_SCALAR) - {"pow", "mod"}
 _PLAIN |= {"abs", "sqrt", "floor", "ceil", "round", "trunc"}
 FORMULAS = {
     **{name: name + "({self})" for name in sorted(_PLAIN)},
-    "add": "{self} + {alpha} * {other}",
-    "sub": "{self} - {alpha} * {other}",
-    "rsub": "{other} - {alpha} * {self}",
+    # `mad` multiplies and adds with one rounding. It stands just where torch's kernels do that.
+    "add": "mad({alpha}, {other}, {self})",
+    "sub": "mad(-{alpha}, {other}, {self})",
+    "rsub": "mad(-{alpha}, {self}, {other})",
     "mul": "{other} * {self}",
     "div": "{self} / {other}",
     "neg": "-{self}",
@@ -32,15 +32,15 @@ FORMULAS = {
     "minimum": "min({self}, {other})",
     "clamp_min": "max({self}, {min})",
     "clamp_max": "min({self}, {max})",
-    "addcmul": "{self} + {value} * {tensor1} * {tensor2}",
+    "addcmul": "mad({value} * {tensor1}, {tensor2}, {self})",
     "addcdiv": "{self} + {value} * {tensor1} / {tensor2}",
-    "lerp": "sel(abs({weight}) < num(0.5), {self} + ({end} - {self}) * {weight},"
-    " {end} - ({end} - {self}) * (1 - {weight}))",
+    "lerp": "sel(abs({weight}) < num(0.5), mad({weight}, {end} - {self}, {self}),"
+    " mad({weight} - 1, {end} - {self}, {end}))",
     "logaddexp": "max({self}, {other})"
     " + log1p(exp(sel({self} == {other}, 0, -abs({self} - {other}))))",
     "sigmoid": "1 / (1 + exp(-{self}))",
     "sigmoid_backward": "(1 - {output}) * {grad_output} * {output}",
-    "tanh_backward": "(1 - {output} * {output}) * {grad_output}",
+    "tanh_backward": "mad(-{output}, {output}, 1) * {grad_output}",
     "relu": "max({self}, 0)",
     "threshold_backward": "sel({self} <= {threshold}, 0, {grad_output})",
     "leaky_relu": "sel({self} > 0, {self}, {negative_slope} * {self})",
@@ -65,7 +65,8 @@ TESTS = {
     "logical_and": "({self} != 0) & ({other} != 0)",
     "logical_or": "({self} != 0) | ({other} != 0)",
 }
-_POWERS = {
+_WITHOUT_ALPHA = {"add": "{self} + {other}", "sub": "{self} - {other}", "rsub": "{other} - {self}"}
+_POWERS: dict[float, str] = {
     1: "{self}",
     2: "{self} * {self}",
     3: "{self} * {self} * {self}",
@@ -92,8 +93,11 @@ def _numbered(formula: str, ones: tuple[str, ...]) -> tuple[str, tuple[str, ...]
     return formula.format(**{name: f"{{{i}}}" for i, name in enumerate(names)}), names
 
 
-def common_type(operands: Iterable[Operand]) -> torch.dtype:
+def common_type(operands: Collection[Operand]) -> torch.dtype:
     """torch's rule: tensors outrank 0-dim ones, and those numbers, unless of a lower kind."""
+    dtypes = {item.dtype for item in operands if isinstance(item, View)}
+    if len(dtypes) == 1 and dtypes.issubset(FLOATS):  # The usual case, in a tenth of the time.
+        return dtypes.pop()
     ranked = []
     for item in operands:
         if isinstance(item, View):
@@ -106,19 +110,22 @@ def common_type(operands: Iterable[Operand]) -> torch.dtype:
     return reduce(torch.promote_types, [dtype for rank, dtype in ranked if rank == best])
 
 
-def lower(b: Builder, name: str, arguments: dict[str, Any], result: View) -> View:
+def lower(b: Builder, name: str, arguments: dict[str, Operand], result_type: torch.dtype) -> View:
+    """The statement for an elementwise operator. Raises `Unsupported` if it has no formula."""
     formula = FORMULAS.get(name) or TESTS.get(name)
     # An overload with other arguments, such as a rounding mode, means something else.
     if formula is None or arguments.keys() != set(_fields(formula)):
         raise Unsupported
     dtype = common_type(arguments.values())
     if name not in TESTS and not dtype.is_floating_point:
-        dtype = result.dtype
-    if name == "pow" and not isinstance(arguments["exponent"], View):
-        formula = _POWERS.get(arguments["exponent"], formula)
+        dtype = result_type
+    if name == "pow" and not isinstance(exponent := arguments["exponent"], View):
+        formula = _POWERS.get(exponent, formula)
+    elif name in _WITHOUT_ALPHA and b.number(arguments["alpha"]) == 1:
+        formula = _WITHOUT_ALPHA[name]
     elif name == "remainder" and b.number(arguments["other"]) == 1:  # How counts are validated.
         formula = "{self} - floor({self})" if dtype.is_floating_point else "{self} & 0"
-    ones = tuple(key for key, item in arguments.items() if b.number(item) == 1)
+    ones = tuple([key for key, item in arguments.items() if b.number(item) == 1])
     code, names = _numbered(formula, ones)
     if not dtype.is_floating_point and ("/" in code or not functions_in(code) <= _FOR_INTEGERS):
         raise Unsupported  # So integer division, which can trap, is never printed.

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, groupby, takewhile
 
 from pyro_amp.jit.backends.c.kernels import Kernel, Launch, launch
@@ -68,6 +68,14 @@ class Program:
             self._stages(launches[count:]),
         )
 
+    def link(self, addresses: Sequence[int]) -> None:
+        """Put each kernel's address, given in the order of `kernels`, in place of its number."""
+        for table in (*self.operations, *self.effects):
+            row = 0
+            while isinstance(table, array) and table[row]:
+                table[row + 2] = addresses[table[row + 2]]
+                row += table[row]
+
     def _needs_no_input(self, task: Call | list[Group]) -> bool:
         return isinstance(task, Call) and all(
             memory != CONSTANTS and memory not in self.places for memory in _memories(task)
@@ -78,23 +86,25 @@ class Program:
         blocks: list[int] = []  # Their sizes.
         block_of: dict[int, int] = {}
         free: dict[int, list[int]] = defaultdict(list)
+        leaving: dict[int, list[int]] = defaultdict(list)  # Blocks, by their last task.
         for position, task in enumerate(tasks):
             if isinstance(task, Call):
                 used = _memories(task)
             else:
                 used = [view.memory for part in task for view, _ in part.views]
-            used = [memory for memory in dict.fromkeys(used) if memory not in self.places]
             for memory in used:
-                if memory not in block_of:
+                if memory not in block_of and memory not in self.places:
                     size = _aligned(self.sizes[memory])
-                    if not free[size.bit_length()]:
-                        free[size.bit_length()].append(len(blocks))
-                        blocks.append(0)
-                    block_of[memory] = block = free[size.bit_length()].pop()
-                    blocks[block] = max(blocks[block], size)
-            for memory in used:
-                if last[memory] == position:
-                    free[_aligned(self.sizes[memory]).bit_length()].append(block_of[memory])
+                    if spare := free[size.bit_length()]:
+                        block = spare.pop()
+                        blocks[block] = max(blocks[block], size)
+                    else:
+                        block = len(blocks)
+                        blocks.append(size)
+                    block_of[memory] = block
+                    leaving[last[memory]].append(block)
+            for block in leaving.pop(position, ()):
+                free[blocks[block].bit_length()].append(block)
         starts = [0, *accumulate(blocks)]
         self.places.update({memory: (ARENA, starts[block]) for memory, block in block_of.items()})
         return starts[-1]
@@ -136,7 +146,10 @@ def _tasks(
         if isinstance(item, Call):
             yield item
             continue
-        parts = _split(item, b, lanes, threads)
+        parts = _split(item, b, lanes, threads) if threads > 1 else [item]
+        if not any(statement.start for statement in item):
+            yield parts
+            continue
         combining = b.take_steps()
         for part in parts:
             for statement in part:

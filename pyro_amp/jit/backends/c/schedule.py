@@ -7,12 +7,12 @@ nanoseconds to run, and nothing more to compile however long the graph is.
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import has_vector_form
-from pyro_amp.jit.backends.c.statements import CONSTANTS, Call, Statement, Step
+from pyro_amp.jit.backends.c.expressions import FLOATS, has_vector_form
+from pyro_amp.jit.backends.c.statements import CONSTANTS, REDUCTIONS, Call, Statement, Step
 from pyro_amp.jit.backends.c.views import View
 
 SMALLEST_FUSED = 4096
@@ -20,21 +20,35 @@ _MOST_IN_A_LOOP = 200
 _ALONE, _TORCH = (0,), (1,)  # Queues, which go before those of large statements.
 
 
-def is_vectorisable(s: Statement) -> bool:
-    if s.action in ("gather", "put", "add") or not has_vector_form(s.code, s.dtype):
-        return False
-    if s.action not in ("store", "check"):
-        return s.dtype is torch.float32
-    return all(view.dtype in (torch.float32, torch.bool) for view in s.writes)
+def vector_type(group: Sequence[Statement]) -> torch.dtype | None:
+    """What the vectors of these statements' loop hold, or None if it cannot have vectors.
+
+    That is one kind of float, or bool if they use no float.
+    """
+    for s in group:
+        if s.action in ("gather", "put", "add") or not has_vector_form(s.code, s.dtype):
+            return None
+        if s.action in REDUCTIONS:
+            return s.dtype if s.dtype in FLOATS else None
+        types = {s.dtype, *(view.dtype for view in s.writes)} - {torch.bool}
+        if types:
+            return types.pop() if len(types) == 1 and types.issubset(FLOATS) else None
+    return torch.bool
 
 
-def _queue(step: Step) -> tuple:
-    """Larger statements wait longer, so that more of them are ready together."""
-    if isinstance(step, Call):
-        return _TORCH
-    size = math.prod(step.shape)
-    is_alone = size < SMALLEST_FUSED or step.action == "routine"
-    return _ALONE if is_alone else (size, is_vectorisable(step), step.shape)
+def _queues(steps: list[Step]) -> Iterator[tuple]:
+    """The queue of each step. Larger statements wait longer, so that more are ready together."""
+    latest = torch.float32  # Booleans join the loop of the comparison that made them.
+    for step in steps:
+        if isinstance(step, Call):
+            yield _TORCH
+        elif (size := math.prod(step.shape)) < SMALLEST_FUSED or step.action == "routine":
+            yield _ALONE
+        elif real := vector_type([step]):
+            latest = real if real in FLOATS else latest
+            yield size, latest.itemsize, step.shape
+        else:
+            yield size, 0, step.shape
 
 
 def _accesses(step: Step) -> Iterator[tuple[int, View | None, bool]]:
@@ -87,7 +101,7 @@ def _connected(group: list[Statement]) -> list[list[Statement]]:
 
 
 def schedule(steps: list[Step]) -> Iterator[Call | list[Statement]]:
-    followers, keys = _followers(steps), list(map(_queue, steps))
+    followers, keys = _followers(steps), list(_queues(steps))
     waiting = [0] * len(steps)
     for later in followers:
         for position in later:
