@@ -11,6 +11,7 @@ from benchmarks import (
     chunked,
     compiled,
     convergence,
+    default,
     functional,
     gpu,
     losses,
@@ -25,6 +26,9 @@ from benchmarks import (
 from benchmarks.measure import describe_machine
 
 SECTIONS = {
+    "own-loop": default.own_loop,
+    "warm-step": default.warm_step,
+    "many-fits": default.many_fits,
     "waiting": waiting.speed,
     "cell2location-waiting": waiting.cell2location,
     "plot": waiting.plot,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, count
 from operator import attrgetter
 from pkgutil import resolve_name
 from types import FrameType
@@ -267,7 +267,7 @@ GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
 # Changes whenever the dict does, and takes no longer for a large one.
-dict_version = _private("_C._dynamo.guards.dict_version", lambda namespace: object())
+dict_version = _private("_C._dynamo.guards.dict_version", partial(next, count()))
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 
 

@@ -14,7 +14,7 @@ from pyro_amp.jit.refusal import Refusal
 
 Mode = bool | Literal["auto", "strict"]
 # Eager calls before the first recording. Packages try many seeds for a step or two each.
-FIRST_WAIT = {"strict": 0, True: 2, "auto": 8}
+FIRST_WAIT = {"strict": 0, True: 2, "auto": 5}
 _RUNS_TO_PAY = 24  # About so many compiled runs save what one recording costs.
 _WAIT_GROWTH = 8  # For each recording beyond the first that has not paid.
 _MOST_UNPAID_IF_STRICT = 12

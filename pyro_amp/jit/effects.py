@@ -9,6 +9,9 @@ from torch import Tensor
 from pyro_amp.jit.graph import Graph, Value
 from pyro_amp.jit.recorder import Recorder
 
+_MOST_RECENT = 16
+_recent: dict[tuple, Graph] = {}  # Many small fits have equal graphs.
+
 
 class Effect(Protocol):
     """In-place changes to `tensors`, made only if all of a run's checks hold."""
@@ -33,7 +36,6 @@ def _blank(value: Value) -> Tensor:
     return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device=value.device)
 
 
-@torch.no_grad()
 def with_effect(
     graph: Graph, result_size: int, effect: Effect, positions: Sequence[int | None]
 ) -> Graph:
@@ -42,6 +44,19 @@ def with_effect(
     The new inputs come last, and after them the coefficients. Of the function's result, which is
     the first `result_size` outputs, only the very first is still given.
     """
+    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in effect.tensors]
+    key = graph.digest, result_size, effect.key, *positions, *layouts
+    if (joined := _recent.get(key)) is None:
+        if len(_recent) >= _MOST_RECENT:
+            _recent.clear()
+        joined = _recent[key] = _record(graph, result_size, effect, positions)
+    return joined
+
+
+@torch.no_grad()
+def _record(
+    graph: Graph, result_size: int, effect: Effect, positions: Sequence[int | None]
+) -> Graph:
     values = [*graph.inputs, *(value for op in graph.operations for value in op.results)]
     recorder = Recorder(None, 1 + max(value.index for value in values))
     outputs = [_blank(value).zero_() for value in graph.outputs[:result_size]]

@@ -92,7 +92,7 @@ class Check(NamedTuple):
         return Flags.NOT_FINITE if self.expected is None else Flags.ASSUMPTION_MISSED
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     """Run `operations`; if all `checks` hold, run `effects` too, and give `outputs`.
 
@@ -108,6 +108,13 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     # Arguments of lgamma and digamma that had a negative element when recorded.
     seen_negative: set[Value] = field(default_factory=set)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        """For caches of code, once the graph is complete."""
+        return hash(self.digest)
 
     @cached_property
     def written_inputs(self) -> list[int]:

@@ -4,10 +4,10 @@ The checks are written out as Python functions, since a loop over objects would 
 small model's whole step. Only numbered names and the `repr` of keys enter their source.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sized
+from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from types import MethodType
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
+from pyro_amp._internal.dict_versions import versions_of
 from pyro_amp._internal.memory import writes_to_shared_memory
 from pyro_amp.jit import structure
 from pyro_amp.jit.host import Host
@@ -22,7 +23,7 @@ from pyro_amp.jit.numbers import Arithmetic, Term, wide_dtype
 from pyro_amp.jit.recording import Recording
 from pyro_amp.jit.state.changes import same_contents
 from pyro_amp.jit.state.libraries import LibraryState
-from pyro_amp.jit.state.links import FIELD, MISSING, PLAIN, Link, same_value
+from pyro_amp.jit.state.links import FIELD, ITEM, MISSING, PLAIN, Link, fields_of, same_value
 from pyro_amp.jit.state.snapshot import referents
 
 
@@ -31,6 +32,7 @@ class _Source:
 
     def __init__(self) -> None:
         self._lines: list[str] = []
+        self._indent = ""
         self._namespace: dict[str, object] = {}
         self._constants: dict[int, str] = {}
 
@@ -42,13 +44,23 @@ class _Source:
     def call(self, function: Callable, *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
+    def line(self, statement: str) -> None:
+        self._lines.append(self._indent + statement)
+
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        self.line(f"if {condition}:")
+        self._indent += "    "
+        yield
+        self._indent = self._indent[:-4]
+
     def fetch(self, expression: str) -> str:
         name = f"t{len(self._lines)}"
-        self._lines.append(f"{name} = {expression}")
+        self.line(f"{name} = {expression}")
         return name
 
     def require(self, condition: str) -> None:
-        self._lines.append(f"if not ({condition}): return None")
+        self.line(f"if not ({condition}): return None")
 
     def equal(self, expression: str, value: object) -> None:
         self.require(f"{expression} == {self.constant(value)}")
@@ -84,11 +96,6 @@ def _write_arithmetic(arithmetic: Arithmetic, terms: list[Term]) -> Callable[[li
         if isinstance(arithmetic.calculations[term].result, int):
             source.require(f"abs({names[term]}) < 2**63")
     return source.finish("numbers", f"[{', '.join(names[term] for term in terms)}]")
-
-
-def _is_equal_only_if_alike(value: object) -> bool:
-    is_empty = type(value) in (dict, OrderedDict, set) and not value
-    return is_empty or type(value) in (bool, str) or type(value).__eq__ is object.__eq__
 
 
 def _torch_settings() -> tuple:
@@ -168,11 +175,8 @@ class _StateWriter(_Source):
         self._arguments(args)
         for setting in (*host.settings, _torch_settings):
             self.equal(self.call(setting), setting())
-        versions = (
-            f"[*map({self.constant(upstream.dict_version)}, {self.constant(libraries.namespaces)})]"
-        )
-        is_unchanged = self.call(libraries.is_unchanged)
-        self.require(f"{versions} == {self.constant(libraries.versions)} or {is_unchanged}")
+        known = self.constant(libraries)
+        self.require(f"{known}.versions().tobytes() == {known}.known or {known}.is_unchanged()")
         tables = self.fetch(self.call(host.tables))
         for index, table in enumerate(host.tables()):
             # Another dict with the same contents will do.
@@ -216,41 +220,28 @@ class _StateWriter(_Source):
 
     def _state(self) -> None:
         recording, snapshot = self._recording, self._recording.snapshot
-        fields: dict[int, tuple[object, dict]] = {}
         written = {link.address for link, _ in recording.writes}
+        constants: list[tuple[Link, object]] = []
         for address, (link, value) in snapshot.links.items():
             is_leaf = isinstance(value, (Tensor, *PLAIN)) or value is MISSING
             is_unread = not is_leaf and id(value) not in snapshot.touched
             if address in recording.scratch or (address in written and is_unread):
                 continue
-            holder = self._tables.get(id(link.holder)) or self.constant(link.holder)
-            expression = link.form.format(holder, self.constant(link.key))
-            if value is MISSING:
-                self._absent(link, holder)
-            elif isinstance(value, Tensor):
-                self._tensor(expression, value, id(value), address in written)
-            elif (
-                link.form == FIELD
-                and _is_equal_only_if_alike(value)
-                and id(link.holder) not in self._holders
-            ):
-                fields.setdefault(id(link.holder), (link.holder, {}))[1][link.key] = value
-            elif not link.is_fixed:
-                self._value(expression, value, address)
-        for owner, values in fields.values():  # Most links, so they get the quickest test.
-            getter = itemgetter(*values)
-            self.equal(self.call(getter, f"{self.constant(owner)}.__dict__"), getter(values))
+            is_fetched = isinstance(value, np.ndarray | np.void | Tensor)
+            if is_fetched or address in recording.arithmetic.sources or not self._table_of(link):
+                self._link(link, value, address in written)
+            else:
+                constants.append((link, value))
         for source, link in recording.arithmetic.links.items():
             if source not in self._names:  # The run has not named it, but may have used it.
                 holder, key = self.constant(link.holder), self.constant(link.key)
                 self._names[source] = self.fetch(link.form.format(holder, key))
-        sized = [pair for key, pair in snapshot.sizes.items() if key not in self._tables]
-        sized = [pair for pair in sized if not isinstance(pair[0], tuple)]
-        containers = self.constant([container for container, _ in sized])
-        self.equal(f"list(map(len, {containers}))", [size for _, size in sized])
+        self._dicts(constants)
+        sized = [pair for pair in snapshot.sizes.values() if not isinstance(pair[0], tuple | dict)]
+        self._lengths(sized)
         for container, copy in snapshot.copies.values():
             if not isinstance(container, np.ndarray):
-                self.require(self.call(same_contents, *map(self.constant, (container, copy))))
+                self._contents(container, copy)
             elif id(container) not in self._names:
                 self._value(self.constant(container), container, None)
         for table, keys in snapshot.orders.values():
@@ -259,11 +250,59 @@ class _StateWriter(_Source):
             self.constant(held)  # Alive, so that their ids stay theirs.
             self.equal(self.call(referents, self.constant(function)), set(map(id, held)))
 
-    def _absent(self, link: Link, holder: str) -> None:
-        if type(link.holder) is dict:
+    def _table_of(self, link: Link) -> list[dict]:
+        """The dict that holds this link, if there is one and it seldom changes."""
+        table = fields_of(link.holder) if link.form == FIELD else link.holder
+        is_global = type(table) is dict and "__name__" in table and link.form == ITEM
+        is_stored = link.form in (FIELD, ITEM) and isinstance(table, dict)
+        return [table] if is_stored and not is_global and id(table) not in self._tables else []
+
+    def _dicts(self, constants: list[tuple[Link, object]]) -> None:
+        """Most of the state is in dicts, which need a closer look only after one has changed."""
+        sizes = self._recording.snapshot.sizes
+        sized = [
+            p for key, p in sizes.items() if isinstance(p[0], dict) and key not in self._tables
+        ]
+        tables = [table for link, _ in constants for table in self._table_of(link)]
+        tables = list(
+            {id(table): table for table in (*tables, *(pair[0] for pair in sized))}.values()
+        )
+        owners = list(
+            {id(link.holder): link.holder for link, _ in constants if link.form == FIELD}.values()
+        )
+        self.equal(f"[*map(vars, {self.constant(owners)})]", list(map(vars, owners)))
+        known, versions = (
+            self.constant([None]),
+            self.fetch(f"{self.call(versions_of(tables))}.tobytes()"),
+        )
+        with self.only_if(f"{versions} != {known}[0]"):
+            for link, value in constants:
+                self._link(link, value)
+            self._lengths(sized)
+            self.line(f"{known}[0] = {versions}")
+
+    def _link(self, link: Link, value: object, is_written: bool = False) -> None:
+        holder = self._tables.get(id(link.holder)) or self.constant(link.holder)
+        expression = link.form.format(holder, self.constant(link.key))
+        if value is MISSING and type(link.holder) is dict:
             self.require(f"{self.constant(link.key)} not in {holder}")
-        else:
+        elif value is MISSING:
             self.same(self.call(link.read), MISSING)
+        elif isinstance(value, Tensor):
+            self._tensor(expression, value, id(value), is_written)
+        elif not link.is_fixed:
+            self._value(expression, value, link.address)
+
+    def _lengths(self, sized: list[tuple[Sized, int]]) -> None:
+        if sized:
+            containers, lengths = zip(*sized)
+            self.equal(f"(*map(len, {self.constant(containers)}),)", lengths)
+
+    def _contents(self, container: Sized, copy: Sized) -> None:
+        if type(container) is type(copy):
+            self.equal(self.constant(container), copy)
+        else:
+            self.require(self.call(same_contents, self.constant(container), self.constant(copy)))
 
     def _value(self, expression: str, value: object, source: Hashable) -> None:
         if isinstance(value, Tensor):

@@ -1,5 +1,6 @@
 """A real, eager call, watched so closely that it can be accounted for and undone."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -43,7 +44,8 @@ class ObservedCall:
         self.before = Sandbox(random="torch", buffers=None)
         self.operators = _OperatorLog(self.before)
         self.assignments = _DataAssignments(self.before)
-        tables, observer = host.table_ids(), Observer(host.is_opaque)
+        self.observer = observer = Observer(host.is_opaque)
+        tables = host.table_ids()
         with as_on_the_cpu(), self.operators, self.assignments, observer:
             self.result = function(*args)
         self.operators.follow_random_state()
@@ -93,6 +95,21 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+class _Untraced:
+    """Suspends the observer for our own code, which runs three times as fast without it."""
+
+    _this_thread = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+    _of_thread = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+    _suspend = _of_thread(("PyThreadState_EnterTracing", ctypes.pythonapi))
+    _resume = _of_thread(("PyThreadState_LeaveTracing", ctypes.pythonapi))
+
+    def __enter__(self) -> None:
+        self._suspend(self._this_thread())
+
+    def __exit__(self, *exception: object) -> None:
+        self._resume(self._this_thread())
+
+
 class _OperatorLog(upstream.DispatchMode):
     """Saves lasting tensors before they are written to, and measures the call."""
 
@@ -114,7 +131,7 @@ class _OperatorLog(upstream.DispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        with upstream.without_function_modes():
+        with upstream.without_function_modes(), _Untraced():
             kwargs = kwargs or {}
             if _may_write(func):
                 written = _dense(upstream.written_arguments(func, args, kwargs))

@@ -20,7 +20,7 @@ from pyro_amp.jit.tiers import Tiers
 Result = TypeVar("Result")
 MOST_PROGRAMS = 64
 # A check costs about two eager calls. The longest gaps keep that to a few per cent of the time.
-FIRST_CHECK, CHECK_GROWTH = 16, 32
+FIRST_CHECK, CHECK_GROWTH = 32, 32
 GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
 _MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
 _SWITCHED_OFF = Refusal(f"{SWITCH} is 0", "Unset it, or pass compile=True.")

@@ -22,7 +22,6 @@ from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
 from pyro_amp.jit.state.changes import sort_changes, undo_in
 from pyro_amp.jit.state.links import Link
-from pyro_amp.jit.state.observer import CONTAINERS, Observer
 from pyro_amp.jit.state.snapshot import Snapshot
 
 
@@ -62,11 +61,8 @@ def record(
         variables: The paths and addresses of the numbers that the graph is to take as inputs.
         pads: Whether to give selections by a mask a fixed length.
     """
-    earlier, observer = call.snapshot, Observer(host.is_opaque)
-    for container, _ in (*earlier.sizes.values(), *earlier.copies.values()):
-        if isinstance(container, CONTAINERS):
-            observer.contents(container)
-    values = {address: observer.first_value(link) for address, (link, _) in earlier.links.items()}
+    earlier, observer = call.snapshot, call.observer
+    values = {address: value for address, (_, value) in earlier.links.items()}
     with Sandbox(random="torch", buffers=None) as sandbox:
         run = _Run(Recorder(sandbox), variables, earlier.tensor_names)
         given = structure.rebuild("args", args, run.stand_in)
@@ -87,8 +83,7 @@ def record(
                 if pads:
                     padding = modes.enter_context(Padding(run.recorder, call.operators.lengths))
                     modes.enter_context(PaddedCalls(padding))
-                with observer:
-                    result = function(*given)
+                result = function(*given)
             run.recorder.follow_random_state()
         finally:
             for link, stand_in in stand_ins:
@@ -97,6 +92,7 @@ def record(
             for tensor, data, _ in run.escapes.assignments.values():
                 tensor.data = data
             run.arithmetic.recorder = None
+            # It read what `call` did. Only now does it show what trusted code replaces each time.
             snapshot = host.snapshot(observer, args)
             changes = sort_changes(snapshot, observer, host.is_scratch)
             undo_in(sandbox, snapshot, observer)

@@ -4,8 +4,6 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import repeat
-from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 from pyro.optim import PyroOptim
@@ -38,7 +36,6 @@ class Peers(NamedTuple):
 
 
 ALONE = Peers()
-_grad = attrgetter("grad")
 
 
 @dataclass
@@ -60,7 +57,6 @@ class _Joined(NamedTuple):
 
     step: RecordedStep
     params: list[Tensor]
-    optim_objs: list[OptimObj]
     update: GraphUpdate
 
 
@@ -120,7 +116,7 @@ class AmpOptim(PyroOptim):
 
     @optim_objs.setter
     def optim_objs(self, optim_objs: dict[Tensor, OptimObj]) -> None:
-        self.registry.optim_objs = optim_objs
+        self.registry.optim_objs, self._joined = optim_objs, None
 
     @property
     def skips(self) -> SkipCounter:
@@ -187,15 +183,13 @@ class AmpOptim(PyroOptim):
     def graph_update(self, step: RecordedStep) -> GraphUpdate | None:
         """The update to run inside this compiled step, or None if it must be made afterwards."""
         joined = self._joined
-        if not (
-            joined is not None
-            and joined.step is step
-            and list(self.registry.optim_objs.values()) == joined.optim_objs
-            and joined.update.is_current()
-        ):
-            joined = self._joined = self._join(step)
-        if joined is None or any(map(is_not, map(_grad, joined.params), repeat(None))):
-            return None  # Gradients that are waiting must be added first.
+        if joined is None or joined.step is not step or not joined.update.is_current():
+            if (joined := self._join(step)) is None:
+                return None
+            self._joined = joined
+        for param in joined.params:
+            if param.grad is not None:  # It must be added to first.
+                return None
         return joined.update
 
     def _join(self, step: RecordedStep) -> _Joined | None:
@@ -217,8 +211,10 @@ class AmpOptim(PyroOptim):
             or overlap(trained)
         ):
             return None
-        update = GraphUpdate(trained, step.dims, optimizers, [registry.limits[p] for p in trained])
-        return _Joined(step, cache.params, list(self.optim_objs.values()), update)
+        update = GraphUpdate(
+            trained, step.dims, self.optim_objs, [registry.limits[p] for p in trained]
+        )
+        return _Joined(step, cache.params, update)
 
     def _apply(self, cache: _Cache, params: list[Tensor], args: tuple, kwargs: dict) -> None:
         """Clip and update, given that the gradients are finite."""

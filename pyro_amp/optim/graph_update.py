@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from gc import get_referents
 from itertools import islice
-from operator import attrgetter, is_, itemgetter
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
@@ -13,14 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pyro_amp._internal._upstream import has_step_hooks, step_hooks
+from pyro_amp._internal.dict_versions import versions_of
 from pyro_amp._internal.rows import Rows
 from pyro_amp.optim import clipping, row_wise
 from pyro_amp.optim.huge_pages import use_huge_pages
 from pyro_amp.optim.kernels import StepCounts
 from pyro_amp.optim.rules import RULES, SWITCHES
+from pyro_amp.optim.state import OptimObj, optimizer_of
 
 _STEPS_AHEAD = 256  # Coefficients are worked out for so many steps at once.
-_param_groups, _state, _first = attrgetter("param_groups"), attrgetter("state"), itemgetter(0)
+_first = itemgetter(0)
 
 
 class RecordedStep(Protocol):
@@ -53,9 +54,10 @@ class GraphUpdate:
         self,
         params: list[Tensor],
         dims: list[int | None],
-        optimizers: list[Optimizer],
+        optim_objs: dict[Tensor, OptimObj],
         limits: list[dict[str, float]],
     ) -> None:
+        optimizers = [optimizer_of(optim_objs[param]) for param in params]
         self._dims, self._optimizers, self._limits = dims, optimizers, limits
         self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
         self._rules = [RULES[type(optimizer)] for optimizer in optimizers]
@@ -87,11 +89,17 @@ class GraphUpdate:
         self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
 
         self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
-        self._counts, self._hooks = StepCounts(), step_hooks(optimizers)
+        self._counts = StepCounts()
+        self._group_lists = [optimizer.param_groups for optimizer in optimizers]
+        self._live_groups = list(map(_first, self._group_lists))
+        tables = [table for optimizer in optimizers for table in (vars(optimizer), optimizer.state)]
+        tables += [optim_objs, *self._live_groups, *self._states, *step_hooks(optimizers)]
+        self._versions = versions_of(tables)
         self._clipped_adams = [i for i, group in enumerate(self._groups) if "lrd" in group]
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
-        self._remember_state()
+        self._known_versions = self._versions().tobytes()
+        self._known_counts = self._counts.read(self._counters)
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
@@ -110,21 +118,12 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def _remember_state(self) -> None:
-        # `get_referents` gives what all these dicts hold, in one call.
-        self._known_state = get_referents(*map(_state, self._optimizers), *self._states)
-        self._first_counts = [counter.item() - self._taken for counter in self._counters]
-
     def is_current(self) -> bool:
         """False once a scheduler, a user or `load` has changed the optimizers."""
-        state = get_referents(*map(_state, self._optimizers), *self._states)
-        counts = map(float(self._taken).__rsub__, map(Tensor.item, self._counters))
         return (
-            list(map(_first, map(_param_groups, self._optimizers))) == self._groups
-            and list(counts) == self._first_counts
-            and len(state) == len(self._known_state)
-            and all(map(is_, state, self._known_state))
-            and not any(self._hooks)
+            self._versions().tobytes() == self._known_versions
+            and self._counts.read(self._counters) == self._known_counts
+            and [*map(_first, self._group_lists)] == self._live_groups
         )
 
     def coefficients(self, count: int) -> Tensor:
@@ -171,7 +170,7 @@ class GraphUpdate:
 
     def advance(self, count: int) -> None:
         self._taken += count
-        self._counts.advance(self._counters, count)
+        self._known_counts = self._counts.advance(self._counters, count)
         for index in self._clipped_adams:  # It keeps its count and its decayed rate in Python.
             group = self._groups[index]
             self._states[index]["step"] += count
@@ -179,7 +178,7 @@ class GraphUpdate:
                 group["lr"] *= group["lrd"]
             self._optimizers[index].param_groups[0]["lr"] = group["lr"]
         if self._clipped_adams:
-            self._remember_state()
+            self._known_versions = self._versions().tobytes()
 
 
 def _layout(tensor: Tensor) -> tuple:

@@ -18,6 +18,9 @@ from pyro_amp._internal.finite import one
 from pyro_amp.optim.rules import ParamGroup
 
 
+_COUNT_DTYPES = torch.float32, torch.float64
+
+
 class StepCounts:
     """Advances optimizers' step counts through their memory, ten times as fast as torch does."""
 
@@ -25,19 +28,23 @@ class StepCounts:
         self._addresses: list[int] = []
         self._cells: list[memoryview] = []
 
-    def advance(self, steps: list[Tensor], count: int = 1) -> None:
+    def read(self, steps: list[Tensor]) -> bytes | list[float]:
+        """Their values, in some form that can be compared."""
         # Not identity: sending a tensor to another process moves its memory.
-        addresses = list(map(Tensor.data_ptr, steps))
-        if addresses != self._addresses:
-            if not all(
-                step.is_cpu and step.dtype in (torch.float32, torch.float64) for step in steps
-            ):
-                upstream.foreach_add(steps, one(steps[0].device), alpha=float(count))
-                return
+        if (addresses := [*map(Tensor.data_ptr, steps)]) != self._addresses:
+            is_plain = all(step.is_cpu and step.dtype in _COUNT_DTYPES for step in steps)
             self._addresses = addresses
-            self._cells = [step.numpy().reshape(1).data for step in steps]
+            self._cells = [step.numpy().reshape(1).data for step in steps if is_plain]
+        return b"".join(self._cells) if self._cells else [step.item() for step in steps]
+
+    def advance(self, steps: list[Tensor], count: int = 1) -> bytes | list[float]:
+        """Add to those that were last `read`, and give what reading them again would."""
+        if steps and not self._cells:
+            upstream.foreach_add(steps, one(steps[0].device), alpha=float(count))
+            return self.read(steps)
         for cell in self._cells:
             cell[0] += count
+        return b"".join(self._cells) if steps else []
 
 
 FusedKernel = Callable[[ParamGroup, list[Tensor], list[Tensor], list[dict], StepCounts], bool]
@@ -98,6 +105,7 @@ def adam(
     if columns is None:
         return False
     steps = [state["step"] for state in states]
+    counts.read(steps)
     counts.advance(steps)
     if not params[0].is_cpu:  # Counts stay on the host, as in stock checkpoints.
         sent = torch.stack(steps).float()  # CUDA's kernel reads float32, whatever they are.

@@ -1,7 +1,7 @@
 """Calling the recorded operators one after another. It needs no compiler."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, chain, pairwise
 from operator import itemgetter
 from typing import Any
@@ -200,8 +200,11 @@ def _on_a_device(graph: Graph) -> Executable:
         return Queued(graph, launcher(graph, operations, UncompiledBuilder))
 
 
+_on_the_cpu = lru_cache(maxsize=16)(_Replay)  # It has no state, so equal graphs can share one.
+
+
 def _compile(graph: Graph) -> Executable:
-    return _Replay(graph) if graph.device.type == "cpu" else _on_a_device(placed(graph))
+    return _on_the_cpu(graph) if graph.device.type == "cpu" else _on_a_device(placed(graph))
 
 
 REPLAY = Backend("replay", _compile, lambda graph: 0, can_update_on_device)

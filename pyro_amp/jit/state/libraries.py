@@ -3,7 +3,9 @@
 from gc import get_referents
 from types import ModuleType
 
-from pyro_amp._internal._upstream import dict_version
+import numpy as np
+
+from pyro_amp._internal.dict_versions import versions_of
 from pyro_amp.jit.state import trust
 from pyro_amp.jit.state.links import same_value
 from pyro_amp.jit.state.observer import Observer
@@ -19,8 +21,7 @@ def _is_upstream(module_name: str | None) -> bool:
 class LibraryState:
     """The modules and classes of the trusted code that ran, as far as that code names their parts.
 
-    While `versions` equals `dict_version` of each of `namespaces`, nothing has changed. Otherwise
-    ask `is_unchanged`.
+    While `versions().tobytes()` is `known`, nothing has changed. Otherwise ask `is_unchanged`.
     """
 
     def __init__(self, observer: Observer) -> None:
@@ -38,19 +39,19 @@ class LibraryState:
             if _is_upstream(kind.__module__) and not kind.__flags__ & _IMMUTABLE_TYPE:
                 (namespace,) = get_referents(vars(kind))  # The dict behind the read-only view.
                 found[id(namespace)] = namespace
-        self.namespaces = list(found.values())
-        self._parts = list(map(self._named_part, self.namespaces))
-        self.versions = list(map(dict_version, self.namespaces))
+        self._namespaces = list(found.values())
+        self._parts = list(map(self._named_part, self._namespaces))
+        self.versions = versions_of(self._namespaces)
+        self.known = self.versions().tobytes()
 
     def _named_part(self, namespace: dict) -> dict[str, object]:
         return {name: namespace[name] for name in self._names.intersection(namespace)}
 
     def _changed_names(self) -> set[str]:
         changed = set()
-        for namespace, part, version in zip(self.namespaces, self._parts, self.versions):
-            if dict_version(namespace) != version:
-                now = self._named_part(namespace)
-                changed |= {k for k in (*now, *part) if not same_value(now.get(k), part.get(k))}
+        for index in np.flatnonzero(self.versions() != np.frombuffer(self.known, np.uint64)):
+            now, part = self._named_part(self._namespaces[index]), self._parts[index]
+            changed |= {k for k in (*now, *part) if not same_value(now.get(k), part.get(k))}
         return changed & self._names
 
     def ignore_changes(self) -> None:
@@ -60,5 +61,5 @@ class LibraryState:
     def is_unchanged(self) -> bool:
         if self._changed_names():
             return False
-        self.versions[:] = map(dict_version, self.namespaces)
+        self.known = self.versions().tobytes()
         return True

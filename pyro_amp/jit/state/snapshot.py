@@ -244,10 +244,8 @@ class Snapshot:
             return
         fields = fields_of(value)
         if kind.__dictoffset__ and not isinstance(value, ModuleType):  # A new one may hide another.
-            self.sizes[id(fields)] = (
-                fields,
-                len(observer.first_contents.get(id(fields), [0, fields])[1]),
-            )
+            before = observer.contents(fields) if isinstance(fields, dict) else fields
+            self.sizes[id(fields)] = fields, len(before)
             self.fields.add(id(fields))
         classes = value.__mro__ if isinstance(value, type) else kind.__mro__
         user_classes = [kind for kind in classes if not trust.is_trusted_class(kind)]

@@ -398,7 +398,7 @@ def test_fit_checks_its_last_step_and_says_which_are_in_doubt(monkeypatch):
     scale = ctypes.c_double(1)
     model = lambda: observe(scale.value)  # noqa: E731
     svi = SVI(model, no_guide, optim.SGD({"lr": 0.01}), AmpTraceELBO(compile=True))
-    with pytest.warns(PyroAmpWarning, match="no guard can see, so steps 20 to 50"):
+    with pytest.warns(PyroAmpWarning, match="no guard can see, so steps 36 to 50"):
         svi.fit(50, callback=change, progress=False)
 
 

@@ -257,7 +257,7 @@ def test_what_no_guard_sees_is_caught_by_the_periodic_check(compile, no_inductor
         elbo.loss_and_grads(model, no_guide)
     target.value = 5
     with pytest.warns(PyroAmpWarning, match="no guard can see"):
-        losses = [elbo.loss_and_grads(model, no_guide) for _ in range(30)]
+        losses = [elbo.loss_and_grads(model, no_guide) for _ in range(40)]
     assert losses[-1] == pytest.approx(Trace_ELBO().loss(model, no_guide))
 
 

@@ -1,6 +1,9 @@
 """The back end that prints plain C, and compiles in about a second."""
 
+import ctypes
 import math
+import os
+from functools import lru_cache
 from itertools import chain
 
 import torch
@@ -16,18 +19,26 @@ from pyro_amp.jit.backends.c.statements import C_TYPES
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.refusal import Refusal
 
-# Seconds of compiling: for any graph, for each operation, and for each one in a fused loop.
-_START, _AN_OPERATION, _A_FUSED_OPERATION = 0.4, 1e-4, 3e-3
+# Seconds of compiling on a machine that has never compiled anything: for any graph, for one with
+# loops of its own, for each operation, and for each one in a fused loop.
+_START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.2, 0.25, 8e-5, 4e-3
+_UNNOTICED = 0.25  # Seconds that need not be earned first.
+_FEWEST_RUNS = 8
 
 
 def _compile(graph: Graph) -> Executable:
     if cause := obstacle(graph):
         raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
-    lanes = library.instructions()[0]
-    program = Program(graph, lanes, torch.get_num_threads())
+    lanes, compiler = library.instructions()[0], (os.environ.get("CC"), os.environ.get("PATH"))
+    return CExecutable(graph, *_linked(graph, lanes, torch.get_num_threads(), compiler))
+
+
+@lru_cache(maxsize=16)  # Many small fits have equal graphs.
+def _linked(graph: Graph, lanes: int, threads: int, compiler: tuple) -> tuple[Program, ctypes.CDLL]:
+    program = Program(graph, lanes, threads)
     kernels, driver = linker.link(list(program.kernels), lanes)
     program.link(kernels)
-    return CExecutable(graph, program, driver)
+    return program, driver
 
 
 def needs_own_loops(graph: Graph) -> bool:
@@ -41,15 +52,17 @@ def needs_own_loops(graph: Graph) -> bool:
 
 
 def _break_even(graph: Graph) -> float:
-    """Against replay."""
+    """After how many runs the time saved against eager calls covers the worst case of compiling."""
     if obstacle(graph):
         return math.inf
     operations = costs.computing(graph)
     fused = [op for op in costs.large_elementwise(operations) if op.results[0].dtype in C_TYPES]
-    count = len(graph.operations) + len(graph.effects) + len(graph.checks)
-    saved = count * costs.DISPATCH + 0.8 * costs.arithmetic(fused)
-    spent = _START + len(operations) * _AN_OPERATION + len(fused) * _A_FUSED_OPERATION
-    return spent / saved if saved else math.inf
+    work = costs.work_of(operations)
+    spent = _START + _OWN_LOOPS * needs_own_loops(graph) + 2 * work.seconds  # It is verified too.
+    spent += len(operations) * _AN_OPERATION + len(fused) * _A_FUSED_OPERATION
+    # Until then replay saves most of the Python; from then on, C saves most of the arithmetic.
+    saved = 0.8 * work.python + 0.8 * costs.arithmetic(fused)
+    return max((spent - _UNNOTICED) / saved, _FEWEST_RUNS) if saved else math.inf
 
 
 C = Backend("c", _compile, _break_even, takes_effects=lambda graph: True)
