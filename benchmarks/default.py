@@ -42,7 +42,7 @@ def _own_loop(name: str, is_ours: bool, steps: int) -> list[float]:
     start = cpu_seconds()
     library = pyro_amp.optim if is_ours else pyro.optim
     loss = pyro_amp.AmpTraceELBO() if is_ours else pyro.infer.Trace_ELBO()
-    svi = pyro.infer.SVI(model, guide, library.Adam({"lr": 0.01}), loss)
+    svi = pyro.infer.SVI(model, guide, library.Adam({"lr": 1e-3}), loss)
     return [(svi.step(*args), cpu_seconds() - start)[1] for _ in range(steps)]
 
 

@@ -19,7 +19,7 @@ def _from_memory(dicts: Sequence[dict]) -> Callable[[], np.ndarray]:
     positions = (addresses - first) // _WORD
     words = (ctypes.c_uint64 * (int(positions.max()) + 1)).from_address(first)
     words.dicts = dicts  # type: ignore[attr-defined]  # They must outlive the view of them.
-    return partial(np.frombuffer(words, np.uint64).__getitem__, positions)
+    return partial(np.ctypeslib.as_array(words).__getitem__, positions)
 
 
 @cache

@@ -32,8 +32,6 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
         try:
             flag_non_finite(list(tensors), found, one(device))
             return not found.item()
-        except (
-            RuntimeError
-        ):  # It writes back, so it refuses expanded tensors. A device may lack it.
+        except RuntimeError:  # It writes back, so it refuses expanded tensors.
             pass
     return bool(torch.stack([t.isfinite().all() for t in tensors]).all())

@@ -70,12 +70,13 @@ class Escapes(TorchFunctionMode):
                 recorder.check((args[0] >= 0) & (args[0] < classes), True)
                 return (args[0][..., None] == torch.arange(classes, device=args[0].device)).long()
         if func in (Tensor.backward, torch.autograd.backward) and not kwargs.get("inputs"):
-            return self._backward(args[0], **kwargs)
+            self._backward(args[0], **kwargs)
+            return None
         if getattr(func, "__self__", None) is _DATA:
             return self._data(func, *args)
         return func(*args, **kwargs)
 
-    def _index(self, tensor: Tensor, index: object) -> Tensor:
+    def _index(self, tensor: Tensor, index: Any) -> Tensor:
         """Index by single numbers in tensors, which torch would read into Python."""
         items = list(index) if type(index) is tuple else [index]
         kinds = {item.dtype for item in items if isinstance(item, Tensor)}

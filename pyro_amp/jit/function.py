@@ -72,7 +72,7 @@ class Jit(Generic[Result]):
             most: With such an effect, the call may be made so many times.
             upcoming: `args` with a `Feed` in place of each that differs between those calls.
         """
-        if refusal := self._host.obstacle() or (has_tracer() and tracer_obstacle()):
+        if refusal := self._host.obstacle() or (tracer_obstacle() if has_tracer() else None):
             return Run(self.run_eagerly(args, refusal))
         for program in self._programs.recorded:
             if run := self._try(program, args, effect_for, most, upcoming):
@@ -159,7 +159,7 @@ class Jit(Generic[Result]):
 
     def program_for(self, *args: Any) -> tuple[Program, list[Tensor]] | None:
         """A program for this call and its inputs, recorded now if need be. That costs one call."""
-        if refusal := self._host.obstacle() or (has_tracer() and tracer_obstacle()):
+        if refusal := self._host.obstacle() or (tracer_obstacle() if has_tracer() else None):
             self.reporter.refuse(refusal)
             return None
         if (found := self._matching(args)) is None:

@@ -33,7 +33,7 @@ class _Source:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._indent = ""
-        self._namespace: dict[str, object] = {}
+        self._namespace: dict = {}
         self._constants: dict[int, str] = {}
 
     def constant(self, value: object) -> str:
@@ -188,8 +188,8 @@ class _StateWriter(_Source):
             if isinstance(source, Tensor):
                 if id(source) not in self._names:
                     self._tensor(self.constant(source), source, id(source))
-                source = id(source)
-            tensors.append("None" if isinstance(source, Term) else self._names[source])
+            key = id(source) if isinstance(source, Tensor) else source
+            tensors.append("None" if isinstance(source, Term) else self._names[key])
         self._require_kinds()
         inputs = self.fetch(f"[{', '.join(tensors)}]")
         if written := self._recording.graph.written_inputs:
@@ -260,25 +260,19 @@ class _StateWriter(_Source):
     def _dicts(self, constants: list[tuple[Link, object]]) -> None:
         """Most of the state is in dicts, which need a closer look only after one has changed."""
         sizes = self._recording.snapshot.sizes
-        sized = [
-            p for key, p in sizes.items() if isinstance(p[0], dict) and key not in self._tables
-        ]
-        tables = [table for link, _ in constants for table in self._table_of(link)]
-        tables = list(
-            {id(table): table for table in (*tables, *(pair[0] for pair in sized))}.values()
-        )
-        owners = list(
-            {id(link.holder): link.holder for link, _ in constants if link.form == FIELD}.values()
-        )
-        self.equal(f"[*map(vars, {self.constant(owners)})]", list(map(vars, owners)))
-        known, versions = (
-            self.constant([None]),
-            self.fetch(f"{self.call(versions_of(tables))}.tobytes()"),
-        )
+        sized = {key: pair for key, pair in sizes.items() if key not in self._tables}
+        tables = {key: table for key, (table, _) in sized.items() if isinstance(table, dict)}
+        lengths = [sized[key] for key in tables]
+        tables |= {id(table): table for link, _ in constants for table in self._table_of(link)}
+        owners = {id(link.holder): link.holder for link, _ in constants if link.form == FIELD}
+        listed = list(owners.values())
+        self.equal(f"[*map(vars, {self.constant(listed)})]", list(map(vars, listed)))
+        versions = self.fetch(f"{self.call(versions_of(list(tables.values())))}.tobytes()")
+        known = self.constant([None])
         with self.only_if(f"{versions} != {known}[0]"):
             for link, value in constants:
                 self._link(link, value)
-            self._lengths(sized)
+            self._lengths(lengths)
             self.line(f"{known}[0] = {versions}")
 
     def _link(self, link: Link, value: object, is_written: bool = False) -> None:

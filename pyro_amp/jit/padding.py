@@ -50,7 +50,7 @@ class _Selection(NamedTuple):
     mask: Tensor
     positions: Tensor  # As from `nonzero`, padded.
     is_real: Tensor  # For each row, whether it is not padding.
-    count: Tensor
+    real_rows: Tensor  # How many.
 
 
 def selects_by_mask(func: OpOverload, args: tuple) -> bool:
@@ -167,7 +167,7 @@ class Padding(upstream.DispatchMode):
                 clean[0] = args[0]
             return func(*clean, **kwargs)
         if name in _IGNORE_COPIES or func is aten.median.default:
-            bool(torch.stack([self.selections[n].count for n in sorted(lengths)]).all())
+            bool(torch.stack([self.selections[n].real_rows for n in sorted(lengths)]).all())
             if name != "median":
                 return func(*args, **kwargs)
             if not args[0].is_floating_point() or self._without_padding(args[0], 0).isnan().any():
@@ -239,7 +239,7 @@ class PaddedCalls(TorchFunctionMode):
     def _terms(self, x: Tensor, results: int) -> Tensor:
         """How many real elements go into each of so many results."""
         lengths = [x.shape[dim] for dim in self._padding.padded_dims(x)]
-        counts = [self._padding.selections[length].count for length in lengths]
+        counts = [self._padding.selections[length].real_rows for length in lengths]
         return math.prod(counts) * (x.numel() // math.prod(lengths) // results)  # type: ignore[return-value]
 
     def _mean(self, x: Tensor, *args: int, **kwargs: int) -> Tensor:

@@ -96,7 +96,7 @@ class Program:
 
         `args` are those of the first run.
         """
-        guard, feeds, varying = self._guard, {}, {}
+        guard, feeds, varying = self._guard, dict[int, Tensor](), {}
         for path, leaf in structure.leaves("args", upcoming).items():
             if type(leaf) is not Feed:
                 continue

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable
 from contextlib import ExitStack
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
@@ -116,7 +117,7 @@ def record(
 
 
 def _is_math_function(value: object) -> bool:
-    return type(value) is type(math.exp) and value.__self__ is math
+    return isinstance(value, BuiltinFunctionType) and value.__self__ is math
 
 
 def _tensors_in(value: object) -> list[Tensor]:
@@ -155,8 +156,9 @@ class _Run:
     def _slot(self, path: str, item: object) -> object:
         if type(item) is Number:
             return structure.NumberSlot(self._add_output(self.recorder.value(as_tensor(item))))
-        is_slot = is_output(item)
-        return structure.Slot(self._add_output(self.recorder.value(item))) if is_slot else item
+        if is_output(item):
+            return structure.Slot(self._add_output(self.recorder.value(item)))
+        return item
 
     def _written_slot(self, path: str, item: object) -> object:
         """An input that the function stores must go on sharing its memory."""

@@ -54,6 +54,7 @@ class Tier:
     def __init__(self, graph: Graph, counts: Counts, backends: list[Backend]) -> None:
         self.graph, self.counts = graph, counts
         self.break_evens = {backend: backend.break_even(graph) for backend in backends}
+        self.not_before: dict[Backend, int] = {}  # Runs, for those that were interrupted.
         self.backend, self.takes_effects = REPLAY, False
         self.review_at: float = 0  # The number of runs at which the back end may change.
         # By the key of the effect that follows the graph, if one does:
@@ -123,6 +124,9 @@ class Tiers:
         counts.expected = max(counts.expected, counts.runs + share * ahead)
         backend, tier.review_at = REPLAY, math.inf
         for candidate, break_even in tier.break_evens.items():
+            if counts.runs < (retry_at := tier.not_before.get(candidate, 0)):
+                tier.review_at = min(tier.review_at, retry_at)
+                continue
             if break_even <= counts.expected:
                 backend = candidate
                 break
@@ -141,10 +145,10 @@ class Tiers:
                 if backend.compile is not REPLAY.compile:
                     _verify(backend, executable, tier.executable(REPLAY, key), graph, inputs)
             except Refusal as refusal:
-                retry_at = tier.counts.expected + _RUNS_BEFORE_RETRY
-                tier.break_evens[backend] = retry_at if refusal.is_transient else math.inf
-                if refusal.is_transient:
-                    tier.counts.expected = tier.counts.runs
+                if refusal.is_transient:  # Not at once, and ever more rarely.
+                    tier.not_before[backend] = 4 * tier.counts.runs + _RUNS_BEFORE_RETRY
+                else:
+                    del tier.break_evens[backend]
                 self._warn(f"Using a slower back end: {refusal}")
                 self.review(tier)
             else:

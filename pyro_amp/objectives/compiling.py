@@ -66,7 +66,7 @@ def report_params(params: dict[str, Tensor]) -> None:
             nodes = handler.trace.nodes
             for name, leaf in params.items():
                 value = SimpleNamespace(unconstrained=weakref.ref(leaf))  # All that it asks for.
-                nodes[name] = {"type": "param", "name": name, "value": value}  # type: ignore[typeddict-item]
+                nodes[name] = {"type": "param", "name": name, "value": value}
 
 
 class _FixedShapeDice(TorchFunctionMode):

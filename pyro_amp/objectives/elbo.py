@@ -28,7 +28,7 @@ def check_dtype(dtype: torch.dtype | None) -> None:
 
 
 def _noting_nan(loss: float) -> float:
-    return loss if loss == loss else warn_if_nan(loss, "loss")
+    return loss if loss == loss else warn_if_nan(loss, "loss")  # type: ignore[call-overload]
 
 
 class AmpELBO(ELBO):

@@ -1,7 +1,7 @@
 """One forward and backward pass of a loss. The same code runs eagerly and is recorded."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,10 +36,10 @@ class LossCall(NamedTuple):
     model: Callable
     guide: Callable
     args: tuple
-    kwargs: Mapping
+    kwargs: dict
     picks_rows: bool = False  # Whether parameters that are indexed get sparse gradients.
 
-    def policy(self, **options: bool) -> Policy:
+    def policy(self, **options: Any) -> Policy:
         return Policy(self.elbo.dtype, self.elbo.autocast == "all", **options)
 
     @contextmanager
@@ -101,7 +101,7 @@ class LossCall(NamedTuple):
         """A tensor with the loss's value and the surrogate's gradient."""
         loss, surrogate = self._sums(policy, inspect)
         if is_validation_enabled():  # It reads the value, which syncs and which vmap forbids.
-            warn_if_nan(loss, "loss")
+            warn_if_nan(loss, "loss")  # type: ignore[arg-type]
         if not isinstance(surrogate, Tensor):
             return torch.tensor(float(loss))
         return loss + (surrogate - surrogate.detach())

@@ -15,7 +15,7 @@ from pyro_amp._internal.gradients import GradientStash, accumulate
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.rows import Rows
 from pyro_amp.objectives import compiling
-from pyro_amp.objectives.passes import Inspector, LossCall, as_tensors, total
+from pyro_amp.objectives.passes import Inspector, Loss, LossCall, as_tensors, total
 from pyro_amp.objectives.picks import RowPicks
 
 
@@ -121,7 +121,8 @@ def separate_pass(
 
     If float16 fails outright, the loss is infinite. `backward` stands in for `call.backward`.
     """
-    stash, picks, loss, found = HookHoldingStash(), RowPicks(), math.inf, []
+    stash, picks, found = HookHoldingStash(), RowPicks(), []
+    loss: Loss = math.inf
     with (
         closing(stash),
         call.surviving_float16(dtype, scale is not None) as policy,

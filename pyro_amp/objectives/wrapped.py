@@ -92,7 +92,8 @@ class _Backward(TorchFunctionMode):
         if self._scale is not None:
             options["retain_graph"] = True  # For a second try.
         outputs = upstream.tree_leaves(args[0])
-        return backward(outputs, self._policy, self._stash, self._scale, gradients, **options)
+        backward(outputs, self._policy, self._stash, self._scale, gradients, **options)
+        return None
 
 
 class WrappedCall(LossCall):
@@ -135,7 +136,7 @@ class WrappedCall(LossCall):
             nullcontext() if stash is None else _Backward(stash, policy, scale),
         ):
             loss = self._run("loss_and_grads", policy, inspect)
-            if self.elbo.function is not None and getattr(loss, "requires_grad", False):
+            if self.elbo.function is not None and isinstance(loss, Tensor) and loss.requires_grad:
                 loss.backward(retain_graph=True)
             loss = upstream.tree_map_only(Tensor, Tensor.detach, loss)
             if isinstance(self.elbo.routed, TraceTailAdaptive_ELBO) and loss == math.inf:

@@ -92,7 +92,9 @@ class GraphUpdate:
         self._counts = StepCounts()
         self._group_lists = [optimizer.param_groups for optimizer in optimizers]
         self._live_groups = list(map(_first, self._group_lists))
-        tables = [table for optimizer in optimizers for table in (vars(optimizer), optimizer.state)]
+        tables: list[dict] = [
+            table for optimizer in optimizers for table in (vars(optimizer), optimizer.state)
+        ]
         tables += [optim_objs, *self._live_groups, *self._states, *step_hooks(optimizers)]
         self._versions = versions_of(tables)
         self._clipped_adams = [i for i, group in enumerate(self._groups) if "lrd" in group]

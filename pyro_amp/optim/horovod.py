@@ -19,14 +19,14 @@ class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
     """
 
     def __init__(self, pyro_optim: pyro.optim.PyroOptim, **horovod_kwargs: Any) -> None:
-        is_ours = isinstance(pyro_optim, AmpOptim)
-        if is_ours and pyro_optim.row_wise:
+        ours = pyro_optim if isinstance(pyro_optim, AmpOptim) else None
+        if ours and ours.row_wise:
             raise ValueError("Horovod averages whole gradients. Turn row_wise off.")
         super().__init__(
-            pyro_optim.pt_optim_constructor,
+            pyro_optim.pt_optim_constructor,  # type: ignore[arg-type]
             pyro_optim.pt_optim_args,
             pyro_optim.pt_clip_args,
-            max_consecutive_skips=pyro_optim.skips.limit if is_ours else MAX_CONSECUTIVE_SKIPS,
+            max_consecutive_skips=ours.skips.limit if ours else MAX_CONSECUTIVE_SKIPS,
         )
         self._horovod_kwargs = horovod_kwargs
         self._averagers: dict[Tensor, torch.optim.Optimizer] = {}
@@ -53,5 +53,5 @@ class HorovodOptimizer(AmpOptim, pyro.optim.HorovodOptimizer):
         unused = torch.optim.SGD([param])
         return hvd.DistributedOptimizer(unused, named_parameters=named, **self._horovod_kwargs)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict:
         return {**super().__getstate__(), "_averagers": {}}

@@ -49,7 +49,7 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
             row_wise=row_wise,
         )
 
-    def _get_optim(self, params: Tensor) -> OptimObj:
+    def _get_optim(self, params: Tensor) -> OptimObj:  # type: ignore[override]
         return self.pt_scheduler_constructor(super()._get_optim(params), **self.kwargs)
 
     def step(self, *args: Any, **kwargs: Any) -> None:

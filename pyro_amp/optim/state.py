@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
@@ -32,7 +32,7 @@ def has_momentum(param: Tensor, optim_obj: OptimObj | None) -> bool:
     return bool(state) and AGES not in state and not isinstance(optimizer, SparseAdam)
 
 
-def state_of(optim_obj: OptimObj) -> dict[str, Any]:
+def state_of(optim_obj: OptimObj) -> dict:
     """Its state as Pyro saves it. The tensors are not copies."""
     optimizer = optimizer_of(optim_obj)
     saved = bare_method(type(optimizer), "state_dict")(optimizer)
@@ -42,7 +42,7 @@ def state_of(optim_obj: OptimObj) -> dict[str, Any]:
     return {"scheduler": optim_obj.state_dict(), "optimizer": saved}
 
 
-def moments_of(state: dict[str, Any]) -> dict[str, Tensor | int]:
+def moments_of(state: dict) -> dict:
     """What the optimizer has gathered about its parameter, from the result of `state_of`."""
     return state.get("optimizer", state)["state"].get(0, {})
 
@@ -56,7 +56,7 @@ def _bridge_pyro_versions(optimizer: ClippedAdam, problem: str) -> None:
         raise ValueError(f"{problem} uses centered_variance. Upgrade to Pyro 1.9.2 to load it.")
 
 
-def load_state(optim_obj: OptimObj, state: dict[str, Any], name: str, param: Tensor) -> None:
+def load_state(optim_obj: OptimObj, state: dict, name: str, param: Tensor) -> None:
     """Load what `state_of` gave, or raise `ValueError` if it is of another kind or shape."""
     optimizer = optimizer_of(optim_obj)
     state = copy.deepcopy(state)  # torch would go on writing into the caller's tensors.

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from scvi import REGISTRY_KEYS
+from scvi.dataloaders import AnnDataLoader
+from scvi.module.base import PyroBaseModuleClass
 from torch import Tensor
 from torch.utils.data import RandomSampler
 
@@ -25,28 +27,29 @@ class Epochs:
     since a compiled step converts them as it reads them.
     """
 
-    def __init__(self, loader: Any, module: Any, device: torch.device) -> None:
+    def __init__(
+        self, loader: AnnDataLoader, module: PyroBaseModuleClass, device: torch.device
+    ) -> None:
         self._loader, self._module, self._device = loader, module, device
         self._is_shuffled = isinstance(loader.sampler.sampler, RandomSampler)
         self._data: dict[str, Tensor] = {}
-        self._only_batch = self._widening = None
+        self._widening: tuple[int, torch.dtype] | None = None
         dataset = loader.dataset
         row_bytes = sum(value.nbytes for value in dataset[[0]].values())
-        if len(loader) == 1 and not self._is_shuffled:
-            self._only_batch = upstream.arguments(module, self._load(list(range(len(dataset)))))
-        elif row_bytes * len(dataset) <= MOST_RESIDENT_BYTES:
+        if len(loader) == 1 or row_bytes * len(dataset) <= MOST_RESIDENT_BYTES:
             data = self._data = self._load(list(range(len(dataset))))
             if (position := _position_of_counts(module, data)) is not None:
                 self._widening = position, data[_COUNTS].dtype
                 data[_COUNTS] = _narrowed(data[_COUNTS])
 
     def adapt(self, function: Callable) -> Callable:
+        """The model or guide as one that takes the counts as they are kept here."""
         # Pyro looks for a Messenger guide in a partial's second argument.
         return partial(_call_widened, self._widening, function) if self._widening else function
 
     def __iter__(self) -> Iterator[tuple[tuple, dict]]:
         _draw_seed()  # As a DataLoader does for its workers, so that we follow scvi-tools' run.
-        return self._batches() if self._only_batch is None else iter([self._only_batch])
+        return self._batches()
 
     def _batches(self) -> Iterator[tuple[tuple, dict]]:
         for rows in self._order().split(self._loader.sampler.batch_size)[: len(self._loader)]:
@@ -73,7 +76,7 @@ def _draw_seed() -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
 
-def _position_of_counts(module: Any, data: dict[str, Tensor]) -> int | None:
+def _position_of_counts(module: PyroBaseModuleClass, data: dict[str, Tensor]) -> int | None:
     """Among the model's arguments, if the module hands the counts on without looking at them."""
     opaque, batch = object(), {key: value[:2].clone() for key, value in data.items()}
     try:
@@ -92,6 +95,6 @@ def _narrowed(counts: Tensor) -> Tensor:
     return counts
 
 
-def _call_widened(widening: tuple, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _call_widened(widening: tuple, function: Callable, /, *args: Any, **kwargs: Any) -> object:
     position, dtype = widening
     return function(*args[:position], args[position].to(dtype), *args[position + 1 :], **kwargs)

@@ -9,8 +9,9 @@ import torch
 from lightning.pytorch import Callback
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
 from scvi.dataloaders import DataSplitter, DeviceBackedDataSplitter
-from scvi.model.base import PyroJitGuideWarmup
-from scvi.train import PyroTrainingPlan
+from scvi.model.base import PyroJitGuideWarmup, PyroSviTrainMixin
+from scvi.module.base import PyroBaseModuleClass
+from scvi.train import PyroTrainingPlan, Trainer, TrainRunner
 from scvi.utils import track
 
 from pyro_amp._internal.warnings import warn
@@ -32,15 +33,16 @@ _ELBO_OPTIONS = (
 _OUR_LOOP = {"max_epochs", "accelerator", "devices", "enable_progress_bar", "log_every_n_steps"}
 
 
-def make_plan(stock: Callable, module: Any, **options: Any) -> Any:
-    """An optimizer that the user passed stays, since they may count on its state."""
+def make_plan(stock: Callable, module: PyroBaseModuleClass, **options: Any) -> PyroTrainingPlan:
+    """scvi-tools' plan with our Adam, unless the user passed an optimizer, whose state stays."""
     plan = stock(module, **options)
     if type(plan) is PyroTrainingPlan and options.get("optim") is None:
         plan.optim = plan.svi.optim = Adam(plan.optim.pt_optim_args)
     return plan
 
 
-def make_runner(stock: Callable, model: Any, **options: Any) -> Any:
+def make_runner(stock: Callable, model: PyroSviTrainMixin, **options: Any) -> TrainRunner:
+    """scvi-tools' runner, with our step, and our loop too if nothing needs Lightning's."""
     plan, splitter = options["training_plan"], options["data_splitter"]
     has_callbacks = any(type(c) is not PyroJitGuideWarmup for c in options.get("callbacks", ()))
     others = options.keys() - _OUR_LOOP - {"training_plan", "data_splitter", "callbacks"}
@@ -64,11 +66,11 @@ def make_runner(stock: Callable, model: Any, **options: Any) -> Any:
 class _Announce(Callback):
     """Tells the compiler how long the run is, so that it uses the right back end from the start."""
 
-    def on_train_start(self, trainer: Any, plan: Any) -> None:
+    def on_train_start(self, trainer: Trainer, plan: PyroTrainingPlan) -> None:
         plan.loss_fn.objective.expect(trainer.estimated_stepping_batches - trainer.global_step)
 
 
-def _obstacle(plan: Any, trainer: Any) -> str | None:
+def _obstacle(plan: PyroTrainingPlan, trainer: Trainer) -> str | None:
     loss = getattr(plan, "loss_fn", None)
     if type(plan).training_step is not PyroTrainingPlan.training_step:
         return f"{type(plan).__name__} has a training step of its own"
@@ -79,14 +81,17 @@ def _obstacle(plan: Any, trainer: Any) -> str | None:
     return None
 
 
-def _has_plain_loader(splitter: Any) -> bool:
+def _has_plain_loader(splitter: DataSplitter) -> bool:
     is_known = type(splitter) in (DataSplitter, DeviceBackedDataSplitter)
     is_dense = is_known and not splitter.load_sparse_tensor
     return is_dense and splitter.data_loader_kwargs.keys() <= {"batch_size"}
 
 
-def _fit(trainer: Any, plan: Any, splitter: Any, ckpt_path: None = None) -> None:
-    """Stands in for `Trainer.fit`, and takes the same steps on the same batches and noise."""
+@torch.enable_grad()  # As Lightning does.
+def _fit(
+    trainer: Trainer, plan: PyroTrainingPlan, splitter: DataSplitter, ckpt_path: None = None
+) -> None:
+    """Stand in for `Trainer.fit`, and take the same steps on the same batches and noise."""
     device, history, steps = trainer.strategy.root_device, [], 0
     plan.to(device)
     splitter.setup("fit")

@@ -95,6 +95,29 @@ def test_counts_of_any_size_reach_a_messenger_guide_unchanged(first, monkeypatch
     torch.testing.assert_close(found, train(accelerate)[1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_full_batch_is_made_anew_in_each_step(in_place):
+    def build():
+        def noisy_arguments(batch):
+            (counts, *rest), kwargs = arguments(batch)
+            noise = torch.rand(counts.shape).round()
+            return (counts.add_(noise) if in_place else counts + noise, *rest), kwargs
+
+        model = spatial()
+        arguments = model.module._get_fn_args_from_batch
+        members = {"_get_fn_args_from_batch": staticmethod(noisy_arguments)}
+        model.module.__class__ = type("Noisy", (type(model.module),), members)
+        return model
+
+    assert_trains_as_stock(build)
+
+
+def test_training_learns_where_gradients_were_off():
+    expected = trained(spatial, accelerate)[1]
+    with torch.no_grad():
+        torch.testing.assert_close(trained(spatial, accelerate)[1], expected)
+
+
 def test_a_second_call_goes_on_and_big_data_are_loaded_by_the_batch(monkeypatch):
     monkeypatch.setattr("pyro_amp.scvi.epochs.MOST_RESIDENT_BYTES", 0)
     model = assert_trains_as_stock(reference, lambda: {"batch_size": 25}, calls=2)

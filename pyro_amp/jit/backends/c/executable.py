@@ -20,20 +20,11 @@ from pyro_amp.jit.graph import Flags, Graph
 _NO_ROWS, _NO_MOVES = array("q", [0]), array("q", [-1])
 _address = Tensor.data_ptr
 _CPU, _ONE = torch.device("cpu"), ctypes.c_int64(1)
-_SMALL_BYTES = 4096
 _generator = torch.default_generator
 
 
 def _pointer(table: array) -> ctypes.c_void_p:
     return ctypes.c_void_p(table.buffer_info()[0])
-
-
-def _maker(view: View) -> Callable[[], Tensor]:
-    """Makes blank tensors with this layout. Cloning a small one is twice as fast as `empty`."""
-    make = partial(torch.empty_strided, view.shape, view.stride, dtype=view.dtype, device=_CPU)
-    with torch.inference_mode(False):
-        is_small_and_dense = view.end == view.size * view.dtype.itemsize <= _SMALL_BYTES
-        return make().clone if is_small_and_dense else make
 
 
 class CExecutable(Executable):
@@ -49,7 +40,10 @@ class CExecutable(Executable):
         )
         self._outputs = [View.of(value) for value in graph.outputs]
         self._roots = program.outside[len(graph.inputs) :]
-        self._makers = [_maker(root) for root in self._roots]
+        self._makers = [
+            partial(torch.empty_strided, root.shape, root.stride, dtype=root.dtype, device=_CPU)
+            for root in self._roots
+        ]
         self._gives_roots = self._outputs == self._roots
         stages = *program.operations, *program.effects
         self._stays_in_c = not any(isinstance(stage, Call) for stage in stages)
