@@ -16,7 +16,7 @@ Mode = bool | Literal["auto", "strict"]
 # Eager calls before the first recording. Packages try many seeds for a step or two each.
 FIRST_WAIT = {"strict": 0, True: 2, "auto": 5}
 _RUNS_TO_PAY = 24  # About so many compiled runs save what one recording costs.
-_WAIT_GROWTH = 8  # For each recording beyond the first that has not paid.
+_WAIT_GROWTH = 16  # For each recording beyond the first that has not paid.
 _MOST_UNPAID_IF_STRICT = 12
 _FIRST_RETRY, _LONGEST_RETRY = 48, 2048  # Eager calls before a refusal is looked at again.
 # By default, a run that ends right after recording may lose this share of its time, plus seconds.
@@ -65,6 +65,11 @@ class Account:
             return math.inf if self.unpaid > _MOST_UNPAID_IF_STRICT else 0
         growth = _WAIT_GROWTH ** max(self.unpaid - 1, 0)
         return max(self.least_wait, FIRST_WAIT[mode] * growth)
+
+    @property
+    def has_paid(self) -> bool:
+        """Whether a graph is known to be worth recording, so that no wait is needed to afford it."""
+        return bool(self.owed or (self.graphs and self.unpaid < 1))
 
     def note_refusal(self, refusal: Refusal, was_recorded: bool) -> None:
         """Try again later, and ever more rarely, in case its cause has gone."""

@@ -119,7 +119,7 @@ class Programs(Generic[Result]):
             reporter.is_understood = True
             account.note_refusal(budget.GAINS_LITTLE, was_recorded=True)
             reporter.refuse(budget.GAINS_LITTLE)
-        elif wait > account.waited and not (call.refusal or account.graphs):
+        elif wait > account.waited and not (call.refusal or account.has_paid):
             reporter.is_understood, reporter.reason = True, budget.TOO_EARLY
             account.least_wait, account.refusal = wait, None
         elif program := self._record(args, call, account):

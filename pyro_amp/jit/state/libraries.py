@@ -19,13 +19,13 @@ def _is_upstream(module_name: str | None) -> bool:
 
 
 class LibraryState:
-    """The modules and classes of the trusted code that ran, as far as that code names their parts.
+    """The modules and classes of the trusted code that ran, as far as the call may use them.
 
     While `versions().tobytes()` is `known`, nothing has changed. Otherwise ask `is_unchanged`.
     """
 
     def __init__(self, observer: Observer) -> None:
-        self._names: set[str] = set()
+        self._names = {name for code in observer.watched_code.values() for name in code.co_names}
         found: dict[int, dict] = {}
         for code, namespace in observer.trusted_code.values():
             if not _is_upstream(namespace.get("__name__")):
@@ -39,6 +39,7 @@ class LibraryState:
             if _is_upstream(kind.__module__) and not kind.__flags__ & _IMMUTABLE_TYPE:
                 (namespace,) = get_referents(vars(kind))  # The dict behind the read-only view.
                 found[id(namespace)] = namespace
+                self._names.update(namespace)  # Python calls some methods without naming them.
         self._namespaces = list(found.values())
         self._parts = list(map(self._named_part, self._namespaces))
         self.versions = versions_of(self._namespaces)

@@ -82,11 +82,10 @@ def _replaced_method(patch):
 
 
 def _replaced_function(patch):
-    net, softplus = nn.Softplus(), nn.functional.softplus
-
     def change(value):
-        patch.setattr(nn.functional, "softplus", softplus if value == 1 else lambda *_: value)
+        patch.undo() if value == 1 else patch.setattr(nn.functional, "softplus", lambda *_: value)
 
+    net = nn.Softplus()
     return lambda: net(torch.ones(())), change
 
 
@@ -341,5 +340,6 @@ def test_a_changing_number_may_go_through_math_and_numpy(function):
 
 
 def test_arguments_that_hold_themselves():
-    (options := {"scale": 2.0})["self"] = options
+    options = {"scale": 2.0}
+    options["self"] = options
     follows_stock(stepping(lambda options: observe(options["scale"]), lambda _: (options,)))
