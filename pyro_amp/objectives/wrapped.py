@@ -23,7 +23,7 @@ from pyro_amp.objectives.passes import Inspector, Loss, LossCall, backward, tota
 from pyro_amp.precision.policy import Policy
 
 NO_VALUE = 0.0  # In place of the infinity that `TraceTailAdaptive_ELBO` reports for every step.
-_JIT_CLASSES = tuple(kind for name, kind in vars(pyro.infer).items() if name.startswith("JitTrace"))
+JIT_CLASSES = tuple(kind for name, kind in vars(pyro.infer).items() if name.startswith("JitTrace"))
 _running: ContextVar[tuple[Any, Policy, Inspector | None]] = ContextVar("running")
 
 
@@ -35,13 +35,13 @@ class Routed:
         for pair in LossCall(owner, model, guide, args, kwargs).traces(policy, inspect):
             before = baselines()
             yield pair
-            _update_in_place(before)
+            update_in_place(before)
 
 
 @cache
 def _routed_class(kind: type) -> type:
     bases = [kind]
-    for jit in (jit for jit in _JIT_CLASSES if issubclass(kind, jit)):
+    for jit in (jit for jit in JIT_CLASSES if issubclass(kind, jit)):
         # TorchScript would hide the step from us, so its methods give way to the plain ones.
         names = ("differentiable_loss", "loss_and_grads")
         plain = {name: getattr(jit.__base__, name) for name in names if name in vars(jit)}
@@ -63,7 +63,7 @@ def baselines() -> dict[str, Tensor]:
     return {name: leaf for name, leaf in stored if name.startswith(upstream.BASELINE_PREFIX)}
 
 
-def _update_in_place(before: dict[str, Tensor]) -> None:
+def update_in_place(before: dict[str, Tensor]) -> None:
     """Pyro stores a new tensor in every step, which no graph or optimizer could follow."""
     for name, old in before.items():
         new = upstream.stored_params()[name].detach()
@@ -73,7 +73,7 @@ def _update_in_place(before: dict[str, Tensor]) -> None:
             upstream.store_param(name, old, upstream.stored_constraints()[name])
 
 
-class _Backward(TorchFunctionMode):
+class StashedBackward(TorchFunctionMode):
     """Hands each backward pass that the loss itself starts to our `backward`."""
 
     def __init__(self, stash: GradientStash, policy: Policy, scale: float | None) -> None:
@@ -133,7 +133,7 @@ class WrappedCall(LossCall):
             stash.hold(upstream.stored_params().values())
         with (
             Sandbox(random=False, buffers="statistics") as statistics,
-            nullcontext() if stash is None else _Backward(stash, policy, scale),
+            nullcontext() if stash is None else StashedBackward(stash, policy, scale),
         ):
             loss = self._run("loss_and_grads", policy, inspect)
             if self.elbo.function is not None and isinstance(loss, Tensor) and loss.requires_grad:

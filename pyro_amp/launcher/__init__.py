@@ -1,0 +1,1 @@
+"""Speeding up Pyro code that cannot be edited."""

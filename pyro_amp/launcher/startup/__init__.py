@@ -1,0 +1,1 @@
+"""This folder goes on `PYTHONPATH`, so that Python finds `sitecustomize` in new processes."""
