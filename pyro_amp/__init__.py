@@ -5,6 +5,9 @@ from pyro_amp._internal.params import materialize
 from pyro_amp._internal.warnings import PyroAmpWarning
 from pyro_amp.functional import functional_call, override_params
 from pyro_amp.jit import CompileError
+from pyro_amp.launcher.patches import install, uninstall
+from pyro_amp.launcher.patches import load_ipython_extension as load_ipython_extension
+from pyro_amp.launcher.patches import unload_ipython_extension as unload_ipython_extension
 from pyro_amp.objectives.any_loss import AmpLoss
 from pyro_amp.objectives.audit import audit
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
@@ -30,9 +33,11 @@ __all__ = [
     "audit",
     "distributed",
     "functional_call",
+    "install",
     "keep_float32",
     "materialize",
     "optim",
     "override_params",
     "summarize",
+    "uninstall",
 ]
