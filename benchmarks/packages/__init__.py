@@ -1,0 +1,1 @@
+"""Published packages, unchanged, with and without the launcher."""
