@@ -11,7 +11,7 @@ RUN := PYTHONPATH=$(CURDIR)/$(VENV)/pyro-$(PYRO) $(VENV)/bin/python
 PYTEST := -m pytest -n auto --maxprocesses 4 --dist worksteal
 READY := $(VENV)/installed $(VENV)/pyro-$(PYRO)/installed
 
-.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-compilers test-cell2location lint docs gpu-check bench bench-cell2location cell2location
+.PHONY: example example-vae test test-all test-old-pyro test-newest-torch test-compilers test-cell2location lint docs gpu-check bench bench-cell2location bench-packages cell2location
 
 example: $(READY)
 	$(RUN) examples/regression.py $(ARGS)
@@ -65,6 +65,10 @@ bench-cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m benchmarks cell2location cell2location-waiting cell2location-convergence $(ARGS)
 	.venv-cell2location/bin/python -m benchmarks.pipeline
 
+# Other people's packages under the launcher. ARGS may name some.
+bench-packages: .venv-packages/installed
+	.venv-packages/bin/python -m benchmarks.packages $(ARGS)
+
 cell2location: .venv-cell2location/installed
 	.venv-cell2location/bin/python -m examples.cell2location_recipe $(ARGS)
 
@@ -85,4 +89,12 @@ $(VENV)/numpyro-installed: $(VENV)/installed
 .venv-cell2location/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable ".[cell2location,test]" torch==2.13.0
+	touch $@
+
+.venv-packages/installed: setup.cfg $(wildcard benchmarks/packages/*.txt)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[cell2location]" torch==2.13.0 \
+		--requirement benchmarks/packages/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-deps --ignore-requires-python \
+		--requirement benchmarks/packages/no-deps.txt
 	touch $@
