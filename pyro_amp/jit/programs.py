@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from pyro_amp.jit.capture import Capturer, is_finite
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.observed_call import ObservedCall
 from pyro_amp.jit.program import Program
-from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.refusal import CompileError, Refusal
 from pyro_amp.jit.status import SWITCH, Reporter, is_switched_off
 from pyro_amp.jit.tiers import Tiers
 
@@ -108,10 +109,9 @@ class Programs(Generic[Result]):
         wait = budget.calls_to_afford(call.operators.work) if mode == "auto" else 0
         if self._must_be_finite and not is_finite(call.result):
             reporter.reason, account.waited = "the step was not finite", 0
-        elif mode == "strict" and (call.is_setting_up or call.refusal):
-            # This call stands. A trial shows what the next will do, so a refusal comes at once.
-            if self._record(args, ObservedCall(self._function, args, self._host), account):
-                reporter.reason, reporter.backend = None, "replay"
+        elif mode == "strict":
+            if program := self._record_at_once(args, call, account):
+                return program
         elif call.is_setting_up and not account.least_wait:
             reporter.reason = "the step was still making its parameters or state"
             account.waited, account.least_wait = 0, budget.FIRST_WAIT[mode]
@@ -126,6 +126,15 @@ class Programs(Generic[Result]):
             return program
         self._tiers.calls += 1
         return Finished(call.result)
+
+    def _record_at_once(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
+        """As `_record`; but if `call` may be unlike later ones, it stands, and the next is tried."""
+        if not (call.is_setting_up or call.refusal):
+            with suppress(CompileError):  # A trusted library may have set itself up unseen.
+                return self._record(args, call, account)
+        if self._record(args, ObservedCall(self._function, args, self._host), account):
+            self._reporter.reason, self._reporter.backend = None, "replay"
+        return None
 
     def _record(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
         """Undo `call` and give a program for it; or leave it standing, and report why."""

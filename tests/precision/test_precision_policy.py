@@ -270,10 +270,8 @@ def test_default_dtype_follows_the_device(monkeypatch):
     assert products(model, x, dtype=None) == [BF16] * 2
     monkeypatch.setattr("pyro_amp.precision.policy.fast_dtype", lambda device: torch.float32)
     elbo = AmpTraceELBO()
-    with pytest.warns(PyroAmpWarning, match="no fast low-precision") as caught, Products() as seen:
+    with Products() as seen:  # A warning would be an error here.
         elbo.loss(model, no_guide, x)
-        elbo.loss(model, no_guide, x)
-    assert len(caught) == 1 and caught[0].filename == __file__
     assert set(seen.dtypes) == {torch.float32}
 
 
