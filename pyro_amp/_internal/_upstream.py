@@ -145,6 +145,7 @@ dispatch_modes = _for_recording(
 # Spares each operator the bookkeeping of views and versions, which `no_grad` leaves on.
 without_autograd = _private("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 without_function_modes = _for_recording("_C.DisableTorchFunction")
+CAN_WATCH_OPERATORS = object not in (_DispatchMode, without_function_modes)
 
 
 # What a distribution calls on the verdict about each argument.

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from pyro_amp._internal._upstream import CAN_WATCH_OPERATORS
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import budget, structure
 from pyro_amp.jit.budget import Account, Budget
@@ -25,6 +26,7 @@ FIRST_CHECK, CHECK_GROWTH = 32, 32
 GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
 _MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
 _SWITCHED_OFF = Refusal(f"{SWITCH} is 0", "Unset it, or pass compile=True.")
+_UNKNOWN_TORCH = Refusal("this torch has moved what recording needs", "Upgrade pyro_amp.")
 _ON_A_GPU = Refusal("the default compiles only on a CPU so far", "Pass compile=True to try it.")
 
 
@@ -66,7 +68,7 @@ class Programs(Generic[Result]):
             if program.follow_new_parameters(args, tables):
                 return program
         self.recorded = [p for p in self.recorded if p.misses <= _MISSES_PER_RUN * (p.runs + 1)]
-        if refusal := self._obstacle_to_the_default(args):
+        if refusal := self._obstacle_to_recording(args):
             reporter.refuse(refusal)
             return Finished(self._eager(args))
         account = self.budget.account(args)
@@ -85,15 +87,17 @@ class Programs(Generic[Result]):
 
     def record_now(self, args: tuple) -> None:
         """Try, for a caller that knows it to pay. That costs one call, whose result is dropped."""
-        if refusal := self._obstacle_to_the_default(args):
+        if refusal := self._obstacle_to_recording(args):
             return self._reporter.refuse(refusal)
         call = ObservedCall(self._function, args, self._host)
         if call.is_setting_up:
             call = ObservedCall(self._function, args, self._host)
         self._record(args, call, self.budget.account(args))
 
-    def _obstacle_to_the_default(self, args: tuple) -> Refusal | None:
+    def _obstacle_to_recording(self, args: tuple) -> Refusal | None:
         self._tiers.is_unasked = self._reporter.mode == "auto"
+        if not CAN_WATCH_OPERATORS:
+            return _UNKNOWN_TORCH
         if not self._tiers.is_unasked:
             return None
         if is_switched_off("auto"):

@@ -284,3 +284,45 @@ def test_enumeration_tells_which_site_each_dimension_belongs_to():
     assert list(map(upstream.own_enumerated_dim, sites)) == [-1, -2, -1]
     first, second, third = map(upstream.enumerated_dims, sites)
     assert first[-1] == second[-1] != third[-1] and second[-2] == third[-2]
+
+
+def test_what_a_guard_reads_of_torch_and_pyro():
+    pyro.param("p", torch.ones(()), constraints.positive)
+    params, constraints_by_name = upstream.store_tables()
+    assert list(params) == ["p"] and constraints_by_name == {"p": constraints.positive}
+    assert getattr(poutine.runtime, upstream.HANDLER_STACK_NAME) is upstream.HANDLER_STACK
+
+    count = upstream.function_mode_count()
+    with torch.device("cpu"):
+        assert upstream.function_mode_count() == count + 1
+
+    kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
+    for kind, table in zip(kinds, upstream.GLOBAL_MODULE_HOOKS, strict=True):
+        with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert print in table.values()
+
+
+def test_the_operators_that_a_recording_looks_for():
+    class Log(upstream.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = set(), torch.ones(2)
+    with Log():
+        x[x > 0] = x.double().float()
+        x[0].item()
+    assert all(isinstance(func, upstream.OpOverload) for func in seen)
+    assert {upstream.to_copy, upstream.read_scalar} <= seen and upstream.INDEX_WRITES & seen
+
+
+def test_the_modules_between_a_method_and_a_function_mode():
+    class Caller(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            modules = (frame.f_globals["__name__"] for frame in frames)
+            return next(name for name in modules if name not in upstream.FORWARDERS)
+
+    x = torch.ones(2)
+    with Caller():
+        assert 1 - x == x.sum() == __name__

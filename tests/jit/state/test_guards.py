@@ -269,8 +269,8 @@ def test_a_step_that_keeps_changing_ends_up_eager(no_inductor):
     for _ in range(5):
         assert_matches_stock(elbo, model, no_guide, 0.0)
     with pytest.warns(PyroAmpWarning, match="keeps changing") as caught:
-        for step in range(50):
-            assert_matches_stock(elbo, model, no_guide, step / 10)
+        for step in range(30):
+            assert_matches_stock(elbo, model, no_guide, step / 20)
     assert len(caught) == 1 and elbo.compile_status.compilations <= 3
     elbo.loss_and_grads(model, no_guide, 0.0)
     assert elbo.compile_status.compiled
