@@ -93,13 +93,18 @@ def cell2location() -> Job:
     return job
 
 
-def pybascule() -> Job:
-    import pandas
-    from pybascule import fit
+def muvi() -> Job:
+    from muvi import MuVI
 
-    signatures, exposures = rng.dirichlet(np.full(96, 0.3), 3), rng.dirichlet(np.ones(3), 100)
-    counts = pandas.DataFrame(rng.poisson(3000 * exposures @ signatures))
-    return lambda: fit(x=counts, k_list=[3], n_steps=1000).params["alpha"].to_numpy()
+    factors = rng.normal(size=(200, 5))
+    views = [rng.normal(factors @ rng.normal(size=(5, width))) for width in (100, 60, 40)]
+    model = MuVI(views, n_factors=5, device="cpu")
+
+    def job():
+        model.fit(n_epochs=1000, n_particles=1, early_stopping=False, verbose=False, seed=0)
+        return model.get_factor_scores()
+
+    return job
 
 
 def mobsterm() -> Job:
@@ -145,7 +150,7 @@ def tyxe() -> Job:
 
     def job():
         bnn.fit(torch.utils.data.DataLoader(data, 64), pyro.optim.Adam({"lr": 1e-2}), 500)
-        return bnn.predict(x, num_predictions=20).detach()
+        return bnn.predict(x, num_predictions=20)[0].detach()
 
     return job
 
@@ -175,7 +180,7 @@ PROGRAMS = {
     "pylineaGT": pylineagt,
     "CellBender": cellbender,
     "cell2location": cell2location,
-    "pybascule": pybascule,
+    "MuVI": muvi,
     "MOBSTERm": mobsterm,
     "CONGAS": congas,
     "TyXe": tyxe,
