@@ -425,3 +425,23 @@ def enumerated_dims(site: Any) -> dict[int, int]:
 def own_enumerated_dim(site: Any) -> int | None:
     """The dimension along which an enumerated site's value lists its support."""
     return site["infer"].get("_enumerate_dim")
+
+
+# Keys of `vars(guide)` for a lazy guide: each holds its model in a tuple, out of the module tree.
+MODEL_FIELDS = ("_model", "_original_model")
+# The method with which such a guide runs its model and makes its parameters.
+SETUP_PROTOTYPE = "_setup_prototype"
+
+
+def gaussian_factors(guide: nn.Module) -> dict[str, tuple[dict, torch.Size]]:
+    """The sites that an `AutoGaussian` keeps in place of its prototype, with their event shapes."""
+    fields, found = vars(guide), {}
+    for name, site in fields.get("_factors", {}).items():
+        if site["is_observed"]:  # Only its size is kept, times that of some plates.
+            merged = set(site["cond_indep_stack"]) - fields["_plates"][name]
+            size = fields["_event_numel"][name] // torch.Size(f.size for f in merged).numel()
+            found[name] = site, torch.Size([size])
+        else:
+            transform = torch.distributions.biject_to(site["fn"].support)
+            found[name] = site, transform.forward_shape(fields["_unconstrained_event_shapes"][name])
+    return found

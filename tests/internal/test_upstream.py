@@ -284,3 +284,17 @@ def test_enumeration_tells_which_site_each_dimension_belongs_to():
     assert list(map(upstream.own_enumerated_dim, sites)) == [-1, -2, -1]
     first, second, third = map(upstream.enumerated_dims, sites)
     assert first[-1] == second[-1] != third[-1] and second[-2] == third[-2]
+
+
+def test_a_lazy_guide_keeps_its_model_and_its_sites_where_we_look():
+    def model():
+        z = pyro.sample("z", dist.Dirichlet(torch.ones(3)))
+        with pyro.plate("rows", 5):
+            pyro.sample("y", dist.Normal(z[:2], 1.0).to_event(1), obs=torch.ones(5, 2))
+
+    guide = pyro.infer.autoguide.AutoGaussian(model)
+    assert all(callable(vars(guide)[field][0]) for field in upstream.MODEL_FIELDS)
+    with upstream.pyro_context(guide):
+        getattr(guide, upstream.SETUP_PROTOTYPE)()
+    shapes = {name: shape for name, (_, shape) in upstream.gaussian_factors(guide).items()}
+    assert shapes == {"z": (3,), "y": (2,)}
