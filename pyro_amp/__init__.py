@@ -12,6 +12,7 @@ from pyro_amp.optim import AmpOptim
 from pyro_amp.posterior.predictive import Predictive
 from pyro_amp.posterior.summary import summarize
 from pyro_amp.precision.keep import keep_float32
+from pyro_amp.train.checkpoint.prediction import load
 from pyro_amp.train.minibatches import Minibatches
 from pyro_amp.train.svi import SVI
 
@@ -31,6 +32,7 @@ __all__ = [
     "distributed",
     "functional_call",
     "keep_float32",
+    "load",
     "materialize",
     "optim",
     "override_params",

@@ -5,25 +5,30 @@ import glob
 import os
 import pickle
 import shutil
+import sys
 import time
 import uuid
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+if sys.platform != "win32":
+    import fcntl
+
 StrPath = str | os.PathLike[str]
 MapLocation = str | torch.device | dict[str, str] | Callable | None
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, Counter)
+_RESERVED: set[tuple[int, Path]] = set()  # Each with the process that holds it, for forks' sake.
 
 
 def plain(value: Any, where: str = "state") -> Any:
-    """`value` in types that `torch.load(weights_only=True)` opens."""
+    """Convert `value` to types that `torch.load(weights_only=True)` opens."""
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, np.generic):
@@ -41,14 +46,32 @@ def plain(value: Any, where: str = "state") -> Any:
     )
 
 
-def prepare_to_save(path: StrPath) -> None:
-    """Raise now if a save could not succeed later, and remove what killed saves have left."""
-    with _partial_file(path, stale_after=0) as partial:
-        partial.touch()
+@contextmanager
+def reserved(path: StrPath) -> Iterator[None]:
+    """Keep other processes from saving to `path`, and raise now if a save could not succeed.
+
+    What killed saves have left is removed.
+    """
+    key = os.getpid(), _target(path)
+    if key in _RESERVED:
+        raise _in_use(path)
+    with _locked(path, is_exclusive=True):
+        with _partial_file(path, stale_after=0) as partial:
+            partial.touch()
+        _RESERVED.add(key)
+        try:
+            yield
+        finally:
+            _RESERVED.discard(key)
 
 
-def save_atomically(value: Any, path: StrPath) -> None:
-    with _partial_file(path, stale_after=3600) as partial:  # Younger ones may be another writer's.
+def save_atomically(value: object, path: StrPath) -> None:
+    """Write `value` with `torch.save`. If that fails, an earlier file stays whole."""
+    is_reserved = (os.getpid(), _target(path)) in _RESERVED
+    with (
+        nullcontext() if is_reserved else _locked(path, is_exclusive=False),
+        _partial_file(path, stale_after=3600) as partial,  # Younger ones may be another writer's.
+    ):
         with open(partial, "wb") as file:
             torch.save(value, file)
             file.flush()
@@ -58,14 +81,68 @@ def save_atomically(value: Any, path: StrPath) -> None:
         os.replace(partial, os.path.realpath(path))
 
 
-@contextmanager
-def _partial_file(path: StrPath, stale_after: float) -> Iterator[Path]:
-    """A name beside `path` to write under. Errors speak of `path`."""
+def _target(path: StrPath) -> Path:
+    """The real path of a file that may be written. Raises for any other."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: create the folder {target.parent} first.")
-    if target.is_dir():
+    if os.path.isdir(path):
         raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Name a file in it.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(
+            f"Cannot save to {path}: it is a pipe, a socket or a device, which saving would "
+            "replace. Name a regular file."
+        )
+    return target
+
+
+def _in_use(path: StrPath) -> ValueError:
+    return ValueError(
+        f"Cannot save to {path}: another run is saving to it. Wait for that one, or give each run "
+        "a path of its own. For ranks that train together, use DistributedSVI."
+    )
+
+
+@contextmanager
+def _locked(path: StrPath, is_exclusive: bool) -> Iterator[None]:
+    """Hold a lock on a file beside `path`, where the file system has locks.
+
+    It is a POSIX record lock, which ends with its process and which forked workers do not inherit.
+    """
+    name = (target := _target(path)).with_name(f".{target.name}.lock")
+    while sys.platform != "win32":
+        try:
+            file = open(name, "a+b")  # noqa: SIM115
+        except OSError:  # If saving fails too, it will say why.
+            break
+        with file:
+            try:
+                fcntl.lockf(
+                    file, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB
+                )
+                if not os.path.samestat(os.fstat(file.fileno()), os.stat(name)):
+                    continue
+            except (BlockingIOError, PermissionError):
+                raise _in_use(path) from None
+            except FileNotFoundError:  # Its last holder has just removed it.
+                continue
+            except OSError:
+                name.unlink(missing_ok=True)
+                break
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Others still hold it.
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    name.unlink()
+            return
+    yield
+
+
+@contextmanager
+def _partial_file(path: StrPath, stale_after: float) -> Iterator[Path]:
+    """Give a name beside `path` to write under. Errors speak of `path`."""
+    target = _target(path)
     for left in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):
             if not stale_after or time.time() - left.stat().st_mtime > stale_after:
@@ -91,6 +168,7 @@ def _partial_file(path: StrPath, stale_after: float) -> Iterator[Path]:
 
 
 def load_safely(path: StrPath, map_location: MapLocation = None, weights_only: bool = True) -> Any:
+    """Read what `torch.save` wrote, and name the cause if the file is damaged or foreign."""
     with open(path, "rb") as file:
         try:
             if zipfile.is_zipfile(file):  # torch.load does not look at the checksums.

@@ -6,9 +6,10 @@ import logging
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import TypeVar
 
 from pyro.infer import SVI
 from pyro.optim import PyroOptim
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader
 from pyro_amp._internal._upstream import BOOKKEEPING
 from pyro_amp._internal.warnings import is_library
 
+Kind = TypeVar("Kind")
 _SCALARS = (type(None), int, float, str, bytes)
 _OPAQUE = (*_SCALARS, Tensor, Trace, SVI, PyroOptim, Optimizer, DataLoader, ParamStoreDict)
 _MACHINERY = tuple(f"pyro_amp.{name}" for name in ("distributed", "jit", "objectives", "train"))
@@ -34,9 +36,28 @@ _PLUMBING = {
 
 
 def find_modules(roots: Mapping[str, object]) -> dict[str, nn.Module]:
-    """Every module that `roots` can reach, by a path of names. Checkpoints hold these paths."""
-    found: dict[str, nn.Module] = {}
+    """Find every module that `roots` can reach, by a path of names. Checkpoints hold the paths."""
+    return by_path(reachable(roots), nn.Module)
+
+
+def by_path(found: Iterable[tuple[str, object]], kind: type[Kind]) -> dict[str, Kind]:
+    """Pick the instances of `kind`. Primes tell apart those that have the same path."""
+    picked: dict[str, Kind] = {}
+    for path, value in found:
+        if isinstance(value, kind):
+            while path in picked:
+                path += "'"
+            picked[path] = value
+    return picked
+
+
+def reachable(
+    roots: Mapping[str, object], is_left_out: Callable[[object], bool] | None = None
+) -> Iterator[tuple[str, object]]:
+    """Give each object that `roots` can reach, with its path. Opaque ones are left out."""
+    is_left_out = is_left_out or is_opaque
     seen: dict[int, object] = {}
+    modules: set[str] = set()
     pending = deque(roots.items())
     installed: deque[tuple[str, object]] = deque()  # Followed last, so that other paths come first.
     while pending or installed:
@@ -49,14 +70,14 @@ def find_modules(roots: Mapping[str, object]) -> dict[str, nn.Module]:
                 continue
             seen[id(part)] = part
             if isinstance(part, nn.Module):
-                while path in found:
+                while path in modules:
                     path += "'"
-                found[path] = part
-            for name, target in _references(part):
-                if not is_opaque(target):
+                modules.add(path)
+            yield path, part
+            for name, target in references(part):
+                if not is_left_out(target):
                     pending.append((path if name is None else f"{path}.{name}", target))
             installed += ((f"{path}.{name}", target) for name, target in _package_globals(part))
-    return found
 
 
 @contextmanager
@@ -81,8 +102,13 @@ def is_opaque(value: object) -> bool:
     return isinstance(value, _OPAQUE) or str(type(value).__module__).startswith(_MACHINERY)
 
 
-def _references(holder: object) -> Iterator[tuple[Hashable, object]]:
-    """What `holder` refers to, each with its name in a path, or None."""
+def is_installed(module_name: str) -> bool:
+    """Whether this Python module belongs to an installed package, and not to the user's project."""
+    return str(getattr(sys.modules.get(module_name), "__file__", "")).startswith(_INSTALLED)
+
+
+def references(holder: object) -> Iterator[tuple[Hashable, object]]:
+    """Give what `holder` refers to, each with its name in a path, or None."""
     if isinstance(holder, FunctionType):
         yield from _variables(holder)
     named: list[tuple[Hashable, object]] = []
@@ -116,11 +142,12 @@ def _package_globals(function: object) -> Iterator[tuple[str, object]]:
     """Of an installed package's globals, those that may lead to a network: all would be slow."""
     if not isinstance(function, FunctionType) or is_library(function.__module__):
         return
-    if function.__code__.co_filename.startswith(_INSTALLED) and _uses_torch(function.__module__):
+    if function.__code__.co_filename.startswith(_INSTALLED):
         for name, value in _globals(function):
             is_own = _package(value) == _package(function) and not isinstance(value, type)
-            may_hold = is_own or isinstance(value, nn.Module | dict | list | tuple)
-            if may_hold and not is_opaque(value):
+            may_hold = is_own or isinstance(value, dict | list | tuple)
+            may_hold = may_hold and _uses_torch(function.__module__) and not is_opaque(value)
+            if may_hold or isinstance(value, nn.Module):
                 yield name, value
 
 

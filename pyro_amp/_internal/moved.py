@@ -1,4 +1,4 @@
-"""Opening ELBOs that release 0.1.0 pickled, which name the modules of that time."""
+"""Opening objects that earlier releases pickled, which name the modules of their time."""
 
 import sys
 from collections.abc import Mapping
@@ -15,10 +15,12 @@ _RETIRED = {
     "compiler.step": ["CompiledStep"],
     "compiler.capture": ["Capturer"],
     "compiler.scratch": ["Scratch"],
+    "train.engine": ["Engine"],
 }
 
 
 def register_old_modules(elbos: Mapping[str, type]) -> None:
+    """Make the old modules importable, with `elbos` in the one that held the losses."""
     members = {name: dict.fromkeys(classes, Retired) for name, classes in _RETIRED.items()}
     for name, classes in {**members, "elbo": elbos}.items():
         module = sys.modules[f"pyro_amp.{name}"] = ModuleType(f"pyro_amp.{name}")

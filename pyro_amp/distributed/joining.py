@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from os import PathLike
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +12,11 @@ from pyro_amp.optim.row_wise import AGES
 from pyro_amp.optim.state import moments_of
 from pyro_amp.train.group import Group
 
-StateDict = dict[str, Any]  # A checkpoint, or a section of one.
-_OWN_FIELDS = ("random", "loss", "tiers", "fit")
+_OWN_FIELDS = ("random", "loss", "tiers", "fit", "attributes", "extra_state")
 
 
-def _with_moments(optimizer_state: StateDict, change: Callable[[str, Tensor], Tensor]) -> dict:
-    """A copy in which `change` has been applied to all state but step counts and the like."""
+def _with_moments(optimizer_state: dict, change: Callable[[str, Tensor], Tensor]) -> dict:
+    """Make a copy in which `change` has been applied to all state but step counts and the like."""
     if "optimizer" in optimizer_state:
         return {**optimizer_state, "optimizer": _with_moments(optimizer_state["optimizer"], change)}
     moments = {
@@ -28,8 +26,8 @@ def _with_moments(optimizer_state: StateDict, change: Callable[[str, Tensor], Te
     return {**optimizer_state, "state": {0: moments} if moments else {}}
 
 
-def own_part(state: StateDict, layout: Layout, owned: set[str]) -> StateDict:
-    """The part of `state` that only this rank has, on the CPU."""
+def own_part(state: dict, layout: Layout, owned: set[str]) -> dict:
+    """Take the part of `state` that only this rank has, on the CPU."""
     part = {field: state[field] for field in (*_OWN_FIELDS, "module_tensors")}
     for field in ("params", "optimizer"):
         part[field] = {n: value for n, value in state[field].items() if n in layout.local_axes}
@@ -37,7 +35,7 @@ def own_part(state: StateDict, layout: Layout, owned: set[str]) -> StateDict:
     return tree_map_only(Tensor, Tensor.cpu, part)
 
 
-def join(state: StateDict, parts: list[StateDict], layout: Layout) -> StateDict:
+def join(state: dict, parts: list[dict], layout: Layout) -> dict:
     """Join the ranks' parts into a checkpoint that plain `SVI` can load.
 
     An extra section lets the same ranks resume exactly.
@@ -78,7 +76,11 @@ def join(state: StateDict, parts: list[StateDict], layout: Layout) -> StateDict:
         }
         for part in parts
     ]
-    extra = {"ranks": ranks, "shard_axes": dict(layout.local_axes)}
+    # An outline has the sizes of one shard, so a guide for the whole must see arguments first.
+    guides = state["guides"]
+    if layout.local_axes:
+        guides = {k: [own and {"latent": own["latent"]} for own in v] for k, v in guides.items()}
+    extra = {"guides": guides, "ranks": ranks, "shard_axes": dict(layout.local_axes)}
     return {**state, "params": params, "optimizer": optimizer, "module_tensors": shared, **extra}
 
 
@@ -86,16 +88,16 @@ def _same(first: Tensor, second: Tensor | None) -> bool:
     return second is not None and first.to_dense().equal(second.to_dense())
 
 
-def for_rank(state: StateDict, group: Group) -> StateDict:
-    """`state` with this rank's own section laid over it, if equally many ranks saved it."""
+def for_rank(state: dict, group: Group) -> dict:
+    """Lay this rank's own section over `state`, if equally many ranks saved it."""
     if len(state.get("ranks", ())) != group.size:
         return state
     own = state["ranks"][group.rank]
     return {**state, **own, "module_tensors": {**state["module_tensors"], **own["module_tensors"]}}
 
 
-def cut(state: StateDict, source: str | PathLike, layout: Layout, rank: int) -> StateDict:
-    """This rank's rows of each local parameter and of its optimizer state."""
+def cut(state: dict, source: str | PathLike, layout: Layout, rank: int) -> dict:
+    """Keep this rank's rows of each local parameter and of its optimizer state."""
     params, optimizer = dict(state["params"]), dict(state["optimizer"])
     for name, axis in {**state.get("shard_axes", {}), **layout.local_axes}.items():
         if name not in params:

@@ -207,9 +207,23 @@ class DistributedStepper(Stepper):
         shapes = [tuple(b.shape) for norm in self._reduction.norms for b in norm.buffers()]
         self.group.together(f"normalising with statistics of shapes {shapes}")
 
-    def save(self, path: StrPath, fit: dict | None = None) -> None:
+    @contextmanager
+    def undone_on_error(self, more_roots: Mapping[str, object]) -> Iterator[None]:
+        was_agreed, uncut = self._layout.is_agreed, self._uncut
+        try:
+            with super().undone_on_error(more_roots):
+                yield
+        except BaseException:
+            self._uncut = uncut
+            if not was_agreed:  # The parameters that it was told of are gone.
+                self._layout.params.clear()
+                self._layout.local_axes.clear()
+                self._layout.is_agreed = False
+            raise
+
+    def save(self, path: StrPath, fit: dict | None = None, report: dict | None = None) -> None:
         def own_state() -> dict:
-            state = {**self.state.state_dict(), "fit": plain(fit)}
+            state = {**self.state.state_dict(), **plain({"fit": fit, "report": report})}
             if self._sharded and state["params"] and not (self._layout.is_agreed or self._uncut):
                 raise RuntimeError(
                     "It is not yet known which parameters are sharded, so they cannot be joined. "

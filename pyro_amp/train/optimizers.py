@@ -1,21 +1,22 @@
 """Reading and setting the state and the rates of an optimizer, ours or Pyro's."""
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import pyro
-from pyro.optim import PyroOptim
+from pyro.optim import PyroLRScheduler, PyroOptim
 
 from pyro_amp._internal._upstream import waiting_state
 from pyro_amp.optim import AmpOptim
+from pyro_amp.optim.arguments import per_parameter
 from pyro_amp.optim.state import optimizer_of
 
 # In a param group or a scheduler.
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs")
 
 
-def get_state(optim: PyroOptim) -> dict[str, Any]:
+def get_state(optim: PyroOptim) -> dict:
+    """The state of each parameter by name, with what is loaded but not yet used."""
     if isinstance(optim, AmpOptim):
         return optim.registry.get_state()
     state = {**waiting_state(optim), **optim.get_state()}
@@ -26,13 +27,30 @@ def get_state(optim: PyroOptim) -> dict[str, Any]:
     return state
 
 
-def replace_state(optim: PyroOptim, state: dict[str, Any]) -> None:
+def replace_state(optim: PyroOptim, state: dict) -> None:
+    """Set the state, and forget that of any other parameter."""
     if isinstance(optim, AmpOptim):
         optim.replace_state(state)
     else:  # Pyro's reads loaded state only for parameters that it has not met.
         optim.optim_objs.clear()
         waiting_state(optim).clear()
         optim.set_state(copy.deepcopy(state))
+
+
+def settings(optim: PyroOptim, names: Iterable[str]) -> dict[str, dict]:
+    """The plain options that `optim` gives new parameters of these names; "" is the scheduler."""
+    tables = {"": optim.kwargs if isinstance(optim, PyroLRScheduler) else {}}
+    for name in filter(None, names):
+        tables[name] = per_parameter(optim.pt_optim_args, name, "optim_args")
+    return {
+        name: {k: v for k, v in table.items() if _is_plain(v)} for name, table in tables.items()
+    }
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
 
 
 def rates(optim: PyroOptim) -> list[float]:
@@ -42,13 +60,14 @@ def rates(optim: PyroOptim) -> list[float]:
 
 
 def scale_rates(optim: PyroOptim, factor: float) -> None:
+    """Multiply every learning rate, a scheduler's too, by `factor`."""
     for table in _tables(optim):
         for key in table.keys() & _RATE_KEYS:
             old = table[key]
             table[key] = [rate * factor for rate in old] if isinstance(old, list) else old * factor
 
 
-def _tables(optim: PyroOptim) -> Iterator[dict[str, Any]]:
+def _tables(optim: PyroOptim) -> Iterator[dict]:
     """The dicts that hold rates, in live optimizers and in state that is loaded but not used."""
     for stepper in optim.optim_objs.values():
         yield from optimizer_of(stepper).param_groups

@@ -1,8 +1,9 @@
 """The one object behind `SVI`, `DistributedSVI` and `SVIModule` that takes steps."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import pyro
@@ -23,6 +24,7 @@ from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
 from pyro_amp.optim.state import has_momentum
 from pyro_amp.train.checkpoint import format as file_format
+from pyro_amp.train.checkpoint.values import has_extra_state
 from pyro_amp.train.chunks import ChunkSum
 from pyro_amp.train.feeds import arguments_at
 from pyro_amp.train.group import Group
@@ -92,7 +94,7 @@ class Stepper:
         state, parts, given = self.state, self.parts, (args, kwargs)
         if whole_steps > 1:
             args, kwargs = arguments_at(0, args, kwargs)
-        if not state.params or state.undo_load is not None:
+        if state.needs_settling:
             self.settle(args, kwargs)
         (model, guide), optim, elbo = self.functions(), parts.optim, state.elbo
         by_rows = getattr(optim, "row_wise", False) and self._can_pick_rows()
@@ -188,7 +190,7 @@ class Stepper:
 
     def settle(self, args: tuple, kwargs: Mapping) -> None:
         """Finish a load, which had to wait for the model's arguments."""
-        if not self.state.params or self.state.undo_load is not None:
+        if self.state.needs_settling:
             self.state.settle(args, kwargs, self.dry_run)
 
     def prepare(self, args: tuple, kwargs: Mapping) -> None:
@@ -197,20 +199,32 @@ class Stepper:
 
     def dry_run(self, args: tuple, kwargs: Mapping) -> None:
         """Run the loss once so that lazy state appears, drawing and updating nothing."""
-        with Sandbox(), pyro.validation_enabled(False):
+        with Sandbox() as sandbox, pyro.validation_enabled(False):
+            for module in filter(has_extra_state, self.state.modules().values()):
+                sandbox.on_roll_back(
+                    module.set_extra_state, copy.deepcopy(module.get_extra_state())
+                )
             # A new autoguide runs the model out of our handlers' sight, so a loaded value would
             # still be on the file's device.
             guide = poutine.unwrap(self.parts.guide)
             if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
-                guide.model(*args, **kwargs)
+                with Sandbox(buffers=None):
+                    guide.model(*args, **kwargs)
             # The ELBO would guess this out of their sight too, creating parameters there.
             if getattr(self.state.elbo, "max_plate_nesting", 0) == math.inf:
                 run_pair(*self.functions(), args, kwargs)
-            self.parts.loss(*self.functions(), *args, **kwargs)
+            try:
+                self.parts.loss(*self.functions(), *args, **kwargs)
+            except NotImplementedError:  # Some losses have only gradients.
+                run_pair(*self.functions(), args, kwargs)
 
-    def save(self, path: StrPath, fit: dict | None = None) -> None:
-        """Write the run's state, with what the training loop adds in `fit`."""
-        save_atomically({**self.state.state_dict(), "fit": plain(fit)}, path)
+    def undone_on_error(self, more_roots: Mapping[str, object]) -> AbstractContextManager:
+        """A context that takes back, on an error, all that loading has done inside it."""
+        return self.state.undone_on_error(more_roots)
+
+    def save(self, path: StrPath, fit: dict | None = None, report: dict | None = None) -> None:
+        """Write the run's state, with the training loop's in `fit`, or else just its `report`."""
+        save_atomically({**self.state.state_dict(), **plain({"fit": fit, "report": report})}, path)
 
     def read(self, path: StrPath) -> dict:
         return self.group.together("load", lambda: file_format.read(path))

@@ -1,7 +1,8 @@
 """`SVI`: Pyro's, with less overhead, chunked steps, a training loop and checkpoints."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pyro.infer
 from pyro.infer import ELBO
@@ -20,7 +21,7 @@ class SVI(pyro.infer.SVI):
     """Takes the arguments of `pyro.infer.SVI`, and any Pyro optimizer and loss.
 
     Attributes:
-        report: What the last `fit` did, or None before the first.
+        report: What the last `fit` did, also after a `load`, or None before the first.
     """
 
     def __init__(
@@ -38,6 +39,21 @@ class SVI(pyro.infer.SVI):
         self._failed_at: tuple[StrPath | None, int] | None = None
         self.report: Report | None = None
 
+    def __copy__(self) -> Self:
+        """Make an `SVI` that shares the model, guide, optimizer and loss until given others."""
+        twin, stepper = object.__new__(type(self)), copy.copy(self._stepper)
+        stepper.state = copy.copy(stepper.state)
+        stepper.parts = stepper.state.parts = twin
+        vars(twin).update(vars(self), _stepper=stepper)
+        return twin
+
+    def __setstate__(self, fields: dict) -> None:
+        vars(self).update(fields)
+        if "_engine" in fields:  # As release 0.2.0 pickled it.
+            engine = vars(vars(self).pop("_engine"))
+            self._stepper = Stepper(engine["state"], engine["group"])
+            vars(self._stepper)["_our_loss_and_grads"] = engine["_our_loss_and_grads"]
+
     @property
     def steps_taken(self) -> int:
         """The steps so far, skipped ones and those before a `load` included."""
@@ -47,7 +63,7 @@ class SVI(pyro.infer.SVI):
     def steps_taken(self, count: int) -> None:
         self._stepper.state.steps_taken = count
 
-    def step(self, *args: Any, **kwargs: Any) -> float:
+    def step(self, *args: object, **kwargs: object) -> float:
         """Take one step and return the loss. Non-finite gradients skip the update."""
         losses, error, _ = self._stepper.run(args, kwargs)
         if error is not None:
@@ -66,19 +82,20 @@ class SVI(pyro.infer.SVI):
         self,
         num_steps: int,
         args: tuple = (),
-        kwargs: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, object] | None = None,
         *,
         loader: Iterable | None = None,
         callback: Callable[[int, float], bool | None] | None = None,
         checkpoint: StrPath | None = None,
-        checkpoint_every: int = 1000,
+        checkpoint_every: int | None = None,
         progress: bool = True,
         callback_every: int = 1,
         until_converged: bool = False,
-        validation: tuple | None = None,
+        validation: tuple | Callable[[], float | Tensor] | None = None,
         schedules: Mapping[str, Callable[[int], float | Tensor]] | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
         recover: bool = False,
+        patience: int = 5,
     ) -> list[float]:
         """Take up to `num_steps` steps, and return their losses. `report` then says how it went.
 
@@ -88,18 +105,23 @@ class SVI(pyro.infer.SVI):
             loader: A `DataLoader`, or a list of batches, gone through again and again.
             callback: Called with `steps_taken` and the loss. Only a true boolean stops the run,
                 be it Python's, NumPy's or a tensor.
-            checkpoint: A file saved every `checkpoint_every` steps, at the end, and on Ctrl-C,
-                SIGTERM or an error in the model, a schedule, the callback or the loader. If it
-                exists, the run continues from it, and its steps count towards `num_steps`.
+            checkpoint: A file saved now and then, at the end, and on Ctrl-C, SIGTERM or an error
+                in the model, a schedule, the callback or the loader. If it exists, the run
+                continues from it, and its steps count towards `num_steps`. A file of another
+                model or other data is a `ValueError`.
+            checkpoint_every: The steps between saves. By default 1,000, or a multiple of that
+                where saving so often would take over a twentieth of the time.
             progress: Whether to show a progress bar.
             callback_every: Call the callback only when `steps_taken` is a multiple of this.
             until_converged: Lower the rate and average the parameters until more steps would not
                 change the posterior, and warn if `num_steps` comes first.
-            validation: All the model's positional arguments, for a held-out loss. The run stops
-                when that no longer improves, and ends on the best state.
+            validation: All the model's positional arguments, for a held-out ELBO; or a function
+                without arguments that returns your own held-out loss. The run stops when that no
+                longer improves, and ends on the best state.
             schedules: Keyword arguments of the model, each as a function of `steps_taken`.
             scheduler_interval: When to step the optimizer, if it is a scheduler.
             recover: After a blow-up, go on from the last good state at a lower rate.
+            patience: How many held-out losses in a row without a new best stop the run.
         """
         options = Options(
             num_steps=num_steps,
@@ -116,26 +138,31 @@ class SVI(pyro.infer.SVI):
             schedules={} if schedules is None else schedules,
             scheduler_interval=scheduler_interval,
             recover=recover,
+            patience=patience,
         )
         is_wrapped = getattr(self.step, "__func__", None) is not SVI.step
         run = Fit(self._stepper, options, self.step if is_wrapped else None)
-        self.report = run.report
+        earlier, self.report = self.report, run.report
         try:
             # A retry of a run that failed redoes the steps since its checkpoint.
             return run.run(may_go_back=self._failed_at == (checkpoint, self.steps_taken))
         except BaseException:
             if run.report.steps:
                 self._failed_at = checkpoint, self.steps_taken
+            if not run.has_started:
+                self.report = earlier
             raise
 
     def save(self, path: StrPath) -> None:
         """Write all that a run needs to continue. An earlier file stays whole if this fails."""
-        self._stepper.save(path)
+        self._stepper.save(path, report=self.report and self.report.state_dict())
 
     def load(self, path: StrPath) -> None:
-        """Continue from a file that `save` wrote, whether or not the model has run yet."""
-        self._stepper.load(self._stepper.read(path), path)
+        """Take the state in a file that `save` or `fit` wrote, to predict or to train on."""
+        saved = self._stepper.read(path)
+        report = self._stepper.load(saved, path) or saved.get("report")
+        self.report = Report().load_state_dict(report) if report else None
 
-    def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
+    def evaluate_loss(self, *args: object, **kwargs: object) -> float:
         """The loss, without taking a step."""
         return self._stepper.evaluate_loss(args, kwargs)

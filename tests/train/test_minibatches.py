@@ -10,7 +10,7 @@ import torch
 from pyro.infer.autoguide import AutoDelta, AutoNormal
 from scipy import sparse, stats
 
-from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning, summarize
+from pyro_amp import SVI, AmpTraceELBO, Minibatches, summarize
 from pyro_amp.optim import SGD, Adam
 from pyro_amp.train import minibatches
 from tests.helpers import ROOT, values
@@ -168,7 +168,7 @@ def fit(steps, data=Y, compile=False, **options):
 
 
 @pytest.mark.parametrize("stop, compile", [(3, False), (5, False), (8, "strict")])
-def test_a_resume_is_exact_and_reads_no_earlier_batch(
+def test_a_resume_is_exact_and_reads_one_earlier_batch(
     stop, compile, tmp_path, monkeypatch, no_inductor
 ):
     expected = fit(12, compile=compile)
@@ -177,7 +177,7 @@ def test_a_resume_is_exact_and_reads_no_earlier_batch(
     monkeypatch.setattr(minibatches, "_gather", lambda y, rows: reads.append(rows) or y[rows])
     found = fit(12, compile=compile, checkpoint=tmp_path / "run.pt")
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert len(reads) == 12 - stop
+    assert len(reads) == 1 + 12 - stop
 
 
 def test_skipping_agrees_across_blocks():
@@ -188,7 +188,7 @@ def test_skipping_agrees_across_blocks():
 
 
 @pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.to_sparse_csr, sparse.csr_matrix])
-def test_a_checkpoint_of_other_data_is_reported(convert, tmp_path):
+def test_a_checkpoint_of_other_data_is_refused(convert, tmp_path):
     def fit(steps, counts):
         pyro.clear_param_store()
         svi = SVI(lambda rows, y: model(rows, y[:, 0]), guide, Adam({}), AmpTraceELBO())
@@ -201,7 +201,7 @@ def test_a_checkpoint_of_other_data_is_reported(convert, tmp_path):
 
     for steps in (1, 2):
         fit(steps, torch.tensor(COUNTS))
-    with pytest.warns(PyroAmpWarning, match="other data"):
+    with pytest.raises(ValueError, match="other data"):
         fit(3, 2 * torch.tensor(COUNTS))
 
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
@@ -23,7 +24,8 @@ _FIELDS = {
 }
 
 
-def check(state: Any, source: StrPath) -> dict[str, Any]:
+def check(state: object, source: StrPath) -> dict:
+    """Return `state` if it is a checkpoint that this release reads, and raise otherwise."""
     if not isinstance(state, dict) or state.get("format") != FORMAT:
         raise ValueError(
             f"Cannot load {source}: it was not written by pyro_amp.SVI.save. For a module's "
@@ -40,12 +42,18 @@ def check(state: Any, source: StrPath) -> dict[str, Any]:
     return state
 
 
-def read(path: StrPath) -> dict[str, Any]:
+def read(path: StrPath) -> dict:
     return check(load_safely(path, map_location="cpu"), path)
 
 
-def encode_constraint(value: Any) -> Any:
-    """Constraints are objects, which a safe load refuses; so write their class and fields."""
+def usable_device(saved: str) -> torch.device:
+    """The device on which a value waits until the model shows where it belongs."""
+    kind = torch.device(saved).type
+    return torch.device(kind if kind != "cpu" and getattr(torch, kind).is_available() else "cpu")
+
+
+def encode_constraint(value: object) -> object:
+    """Give a constraint's class and fields as plain data, since a safe load refuses objects."""
     if isinstance(value, Constraint):
         fields = {key: encode_constraint(item) for key, item in vars(value).items()}
         return {"class": f"{type(value).__module__}:{type(value).__qualname__}", "fields": fields}
@@ -54,8 +62,8 @@ def encode_constraint(value: Any) -> Any:
     return plain(value, "a constraint")
 
 
-def decode_constraint(value: Any, device: Any) -> Any:
-    """Builds only subclasses of `Constraint` that are already imported, and calls none."""
+def decode_constraint(value: object, device: torch.device) -> Any:
+    """Rebuild a constraint. Its class must be imported already, and none of its code is run."""
     if isinstance(value, list):
         return [decode_constraint(item, device) for item in value]
     if isinstance(value, Tensor):
@@ -70,7 +78,7 @@ def decode_constraint(value: Any, device: Any) -> Any:
         for existing in vars(sys.modules[module_name]).values():
             if type(existing) is kind:
                 return existing
-    constraint: Any = object.__new__(kind)
+    constraint = object.__new__(kind)
     vars(constraint).update({k: decode_constraint(v, device) for k, v in value["fields"].items()})
     return constraint
 

@@ -5,12 +5,14 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from contextlib import ExitStack, nullcontext
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import Feed
@@ -38,16 +40,17 @@ class Fit:
     def __init__(
         self, stepper: Stepper, options: Options, own_step: Callable[..., float] | None
     ) -> None:
-        """`own_step` is the public method, if a subclass has wrapped it. It sees each step."""
+        """Set up the run. `own_step` is the public `step`, if a subclass has wrapped it."""
         is_wrapped = own_step is not None
         options.check(stepper.parts)
         self.report = Report()
+        self.has_started = False  # True once any checkpoint has been accepted.
         self._stepper, self._own_step, self._options = stepper, own_step, options
         self._safeguards = Safeguards(stepper.state, self._evaluate)
+        path, loader = options.checkpoint, options.loader
         self._batches = (
-            None if options.loader is None else Batches(options.loader, stepper.replicas)
+            None if loader is None else Batches(loader, stepper.replicas, path is not None)
         )
-        path = options.checkpoint
         self._checkpoint = None if path is None else Checkpoint(path, stepper, options)
         runs_user_code = is_wrapped or options.callback is not None
         self._rates = RateSchedule(stepper, self.report, options.scheduler_interval, runs_user_code)
@@ -65,11 +68,16 @@ class Fit:
         options, report = self._options, self.report
         signals = DeferredSignals(can_save=self._checkpoint is not None)
         self._reset_counters()
+        checkpoint = self._checkpoint
         earlier, self._stepper.safeguards = self._stepper.safeguards, self._safeguards
         try:
             # From before a loader starts its workers, so that they inherit the handlers.
-            with signals, explaining_empty_data("A batch"):
-                self._start(self._checkpoint.open(may_go_back) if self._checkpoint else None)
+            with signals, explaining_empty_data("A batch"), ExitStack() as stack:
+                if checkpoint is not None:
+                    stack.enter_context(checkpoint.reserved())
+                with checkpoint.opened(may_go_back) if checkpoint else nullcontext() as saved:
+                    self._start(saved or {})
+                self.has_started = True
                 hidden = not (options.progress and self._stepper.group.rank == 0)
                 total, done = options.num_steps, report.steps
                 with tqdm(total=total, initial=done, unit="step", disable=hidden) as bar:
@@ -89,9 +97,10 @@ class Fit:
             self._update_report()
         return list(report.losses)
 
-    def _start(self, saved: dict | None) -> None:
+    def _start(self, saved: dict) -> None:
+        """Take up the progress in a checkpoint, if there is any, and make the monitors."""
         stepper, options, report = self._stepper, self._options, self.report
-        saved, unfinished = saved or {}, None
+        unfinished = None
         if (reason := self._reason_to_stay_stopped(saved)) is None and saved.get("unfinished"):
             saved = unfinished = saved["unfinished"]
         report.load_state_dict({**saved, "reason": reason})
@@ -99,24 +108,44 @@ class Fit:
         self._reset_counters()
         last_step = stepper.state.steps_taken + options.num_steps - report.steps - 1
         self._schedules = Schedules(options.schedules, max(last_step, 0))
-        self._schedules.resume(saved.get("schedules", {}))
-        if report.steps and (reason or unfinished):
-            with Sandbox(buffers=None):  # Build a lazy guide from the saved values.
-                batch = self._batches.next() if self._batches else ()
-                stepper.prepare(batch + tuple(options.args), self._schedules.add_to(options.kwargs))
+        if saved and self._checkpoint:
+            self._resume(self._checkpoint, saved, is_over=reason is not None)
         if unfinished:
             stepper.state.go_back(unfinished["state"])
-        if self._batches and saved.get("position") and not reason:
-            self._batches.resume(saved["position"])
         if options.recover:
             self._recovery = Recovery(stepper, report)
             self._monitors.append(self._recovery)
         if options.until_converged:
             self._monitors.append(Convergence(stepper, report))
         if options.validation is not None:
-            self._monitors.append(Validation(stepper, report, options.validation, self._schedules))
+            self._monitors.append(Validation(stepper, report, options, self._schedules))
         for part in self._parts():
             vars(part.memory).update(saved.get("parts", {}).get(part.name, {}))
+
+    def _resume(self, checkpoint: Checkpoint, saved: dict, is_over: bool) -> None:
+        """Bring the schedules and the loader to their places, and have the file verified."""
+        batches, position = self._batches, saved.get("position")
+        checkpoint.refuse(lambda: self._schedules.resume(saved.get("scheduled", {})))
+        if not self.report.steps:
+            return
+        if batches and position and position["epoch"] >= 0:
+            (batches.replay_first if is_over else batches.resume)(position)
+        elif batches:
+            if not is_over:  # The first step will finish the load.
+                return
+            with Sandbox(buffers=None):
+                batches.next()
+        # Where a loader gives other batches in each replay, the check must see that they vary.
+        may_vary = batches and position and self._stepper.group.size == 1
+        replay = partial(batches.first_again, position) if batches and may_vary else None
+        checkpoint.verify(self._repeatable_arguments, replay)
+
+    def _repeatable_arguments(self, batch: tuple | None = None) -> tuple[tuple, dict]:
+        """Make arguments for the model that a resume at this step will be able to make again."""
+        batch = batch or (self._batches and self._batches.first) or ()
+        batch = tree_map_only(torch.Tensor, torch.Tensor.clone, batch)  # The model may change it.
+        options = self._options
+        return (*batch, *options.args), {**options.kwargs, **self._schedules.latest()}
 
     def _parts(self) -> list[Monitor | RateSchedule]:
         return [*self._monitors, self._rates]
@@ -224,7 +253,7 @@ class Fit:
             every = options.callback_every
             most = min(most, every - self._stepper.state.steps_taken % every)
         if self._checkpoint is not None:
-            most = min(most, options.checkpoint_every - done % options.checkpoint_every)
+            most = min(most, self._checkpoint.every - done % self._checkpoint.every)
         return int(min([most, *(monitor.memory.due - done for monitor in self._monitors)]))
 
     def _next_batch(self) -> tuple:
@@ -265,8 +294,10 @@ class Fit:
             raise
         if stops:
             self._finish("callback")
-        if report.reason or any(signalled) or report.steps % options.checkpoint_every == 0:
+        if report.reason or any(signalled):
             self._save()
+        elif self._checkpoint is not None and self._checkpoint.is_due(report.steps):
+            self._save(is_last=False)
         if any(signalled):
             signals.deliver(number for number, count in zip(DEFERRED, signalled) if count)
 
@@ -324,13 +355,14 @@ class Fit:
             **self.report.state_dict(),
             "num_steps": self._options.num_steps,
             "position": self._batches and self._batches.position(),
-            "schedules": self._schedules.checksums(),
+            "scheduled": self._schedules.sketches(),
             "parts": {part.name: vars(part.memory) for part in self._parts()},
         }
 
-    def _save(self) -> None:
+    def _save(self, is_last: bool = True) -> None:
         if self._checkpoint is not None and self.report.steps > self._resumed_at:
-            self._checkpoint.save({**self._progress(), "unfinished": self._unfinished})
+            progress = {**self._progress(), "unfinished": self._unfinished}
+            self._checkpoint.save(progress, self._repeatable_arguments(), is_last)
 
 
 def _by_own_step(

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import pyro.infer
-from pyro.optim import PyroLRScheduler
+from pyro.optim import PyroLRScheduler, PyroOptim
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_amp._internal.files import StrPath
@@ -20,21 +20,25 @@ from pyro_amp._internal.params import as_arguments
 class Options:
     num_steps: int
     args: tuple
-    kwargs: Mapping[str, Any]  # The caller's own, which a callback may change.
+    kwargs: Mapping[str, object]  # The caller's own, which a callback may change.
     loader: Iterable | None
-    callback: Callable[[int, float], Any] | None
+    callback: Callable[[int, float], object] | None
     callback_every: int
     checkpoint: StrPath | None
-    checkpoint_every: int
+    checkpoint_every: int | None
     progress: bool
     until_converged: bool
-    validation: tuple | None
-    schedules: Mapping[str, Callable[[int], Any]]
+    validation: tuple | Callable[[], float | Tensor] | None
+    schedules: Mapping[str, Callable[[int], float | Tensor]]
     scheduler_interval: str | None
     recover: bool
+    patience: int
 
     def check(self, parts: pyro.infer.SVI) -> None:
-        for name, least in (("num_steps", 0), ("checkpoint_every", 1), ("callback_every", 1)):
+        """Raise for an argument that is wrong in itself, or for this model and optimizer."""
+        counts = {"num_steps": 0, "callback_every": 1, "patience": 1}
+        counts |= {} if self.checkpoint_every is None else {"checkpoint_every": 1}
+        for name, least in counts.items():
             if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
                 raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
         if isinstance(self.args, DataLoader):
@@ -46,13 +50,25 @@ class Options:
             ("checkpoint", str | os.PathLike | None, "the path of a file"),
             ("until_converged", bool, "True or False"),
             ("recover", bool, "True or False"),
-            ("validation", tuple | list | None, "a tuple of the model's arguments, such as (x,)"),
+            (
+                "validation",
+                tuple | list | Callable | None,
+                "a tuple of the model's arguments, such as (x,), or a function that returns a loss",
+            ),
             ("schedules", Mapping, "a dict such as {'kl_weight': lambda step: ...}"),
         ):
             if not isinstance(value := getattr(self, name), kind):  # type: ignore[arg-type]
                 raise TypeError(f"{name} must be {wanted}; got a {type(value).__name__}.")
         self._check_schedules(parts.model)
-        if self.validation is not None:
+        if callable(self.validation):
+            try:
+                inspect.signature(self.validation).bind()
+            except TypeError as error:
+                raise TypeError(
+                    f"A function for validation is called without arguments ({error}). Write "
+                    "validation=lambda: held_out_loss(...)."
+                ) from None
+        elif self.validation is not None:
             keywords = dict.fromkeys([*self.kwargs, *self.schedules])
             with _as_call_of(parts.model, "validation") as signature:
                 signature.bind(*self.validation, **keywords)
@@ -70,7 +86,7 @@ class Options:
             with _as_call_of(model, "schedules") as signature:
                 signature.bind_partial(**{name: None})
 
-    def _check_scheduler_interval(self, optim: Any) -> None:
+    def _check_scheduler_interval(self, optim: PyroOptim) -> None:
         if (interval := self.scheduler_interval) is None:
             return
         if interval not in ("step", "epoch"):

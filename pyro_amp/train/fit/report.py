@@ -2,10 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
+
+from pyro_amp.jit import CompileStatus
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _REASONS = {
     None: "is still running",
@@ -23,6 +28,8 @@ class Report:
 
     Attributes:
         reason: Why it stopped: "num_steps", "converged", "validation", "callback" or "error".
+            "converged" means that the optimizer has finished, not that the guide is close to the
+            posterior: `pyro_amp.diagnose` tells that.
         losses: What `fit` returns.
         skipped_steps: How many of the steps made no update.
         recoveries: The step and the cause of each return to a good state.
@@ -41,20 +48,23 @@ class Report:
     held_out: list[tuple[int, float]] = field(default_factory=list)
     best_step: int | None = None
     seconds: float = 0.0
-    compile_status: Any = None
+    compile_status: CompileStatus | None = None
 
     @property
     def steps(self) -> int:
         return len(self.losses)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict:
         saved = {name: value for name, value in vars(self).items() if name != "compile_status"}
-        return {**saved, "losses": torch.tensor(self.losses, dtype=torch.float64, device="cpu")}
+        return {**saved, "losses": torch.from_numpy(np.fromiter(self.losses, np.float64))}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes the fields that `state` has."""
+    def load_state_dict(self, state: dict) -> Self:
+        """Take the fields that `state` has."""
         vars(self).update({name: state[name] for name in vars(self).keys() & state.keys()})
-        self.losses = torch.as_tensor(self.losses, device="cpu").tolist()
+        self.losses = (
+            torch.as_tensor(self.losses, device="cpu").tolist() if len(self.losses) else []
+        )
+        return self
 
     def __repr__(self) -> str:
         rows = []
@@ -71,10 +81,13 @@ class Report:
         if (status := self.compile_status) is not None:
             backend = getattr(status, "backend", None) or "yes"
             rows.append(("compiled", backend if status.compiled else f"no: {status.reason}"))
+        if self.reason == "converged":
+            rows.append(("converged", "means that the optimizer has finished. To see whether the"))
+            rows.append(("", "guide is close to the posterior, call pyro_amp.diagnose."))
         title = f"fit {_REASONS[self.reason]} after {self.steps:,} steps and {self.seconds:.1f} s"
         return "\n".join([title, *(f"  {name:<15}{text}" for name, text in rows)])
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the losses and the events of the run, and return the matplotlib axes."""
         try:
             import matplotlib.pyplot as plt

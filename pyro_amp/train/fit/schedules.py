@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any
 
 from pyro.optim import PyroLRScheduler
 from torch import Tensor
@@ -12,25 +11,28 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train.fit.batches import Batches
-from pyro_amp.train.fit.digest import digest
 from pyro_amp.train.fit.report import Report
+from pyro_amp.train.fit.sketch import Sketch, differences, sketch
 from pyro_amp.train.stepper import Stepper
+
+Value = float | Tensor
 
 
 class Schedules:
-    """Asks each function once for each step, a block ahead, and once for `last_step`.
+    """Gives the values of scheduled keywords.
 
-    A resume asks again for a few of the steps that were taken.
+    It asks each function once for each step, a block ahead, and once for `last_step`. A resume asks
+    again for a few of the steps that were taken.
     """
 
-    def __init__(self, functions: Mapping[str, Callable[[int], Any]], last_step: int) -> None:
+    def __init__(self, functions: Mapping[str, Callable[[int], Value]], last_step: int) -> None:
         self._functions = functions
         self._first = 0  # The step that the lists begin at.
         self._values: dict[str, list] = {name: [] for name in functions}
         self._used: dict[int, tuple[int, dict]] = {}  # The latest step of each bit length.
         self._final = {name: self._value(name, last_step) for name in functions}
 
-    def _value(self, name: str, step: int) -> Any:
+    def _value(self, name: str, step: int) -> Value:
         value = self._functions[name](step)
         if not isinstance(value, Real | Tensor) or (type(value) is float and math.isnan(value)):
             raise ValueError(
@@ -39,7 +41,7 @@ class Schedules:
         return value
 
     def upcoming(self, step: int, count: int) -> dict[str, list]:
-        """`count` or more values of each keyword from `step` on, or those before an error."""
+        """Give `count` or more values of each keyword from `step` on, or up to an error."""
         for name, values in self._values.items():
             del values[: step - self._first if step >= self._first else None]
             try:
@@ -62,38 +64,41 @@ class Schedules:
                         return count
         return None
 
-    def use(self, count: int) -> dict[str, Any]:
+    def use(self, count: int) -> dict[str, Value]:
         """Note that `count` upcoming steps were taken, and return the values of the last."""
         step, used = self._first + count - 1, {k: v[count - 1] for k, v in self._values.items()}
         self._used[step.bit_length()] = step, used
         return used
 
-    def checksums(self) -> dict[int, dict[str, int]]:
-        return {step: _checksums(used) for step, used in self._used.values()}
+    def sketches(self) -> dict[int, dict[str, Sketch]]:
+        """Sketch the values of a few steps that were taken, the last among them."""
+        used = self._used.values()
+        return {step: {k: sketch(v * 1.0) for k, v in values.items()} for step, values in used}
 
-    def resume(self, checksums: dict[int, dict[str, int]]) -> None:
-        for step in checksums:
+    def resume(self, saved: dict[int, dict[str, Sketch]]) -> list[str]:
+        """Take over a run's `sketches`, and name the schedules that now give other values."""
+        for step in saved:
             used = {name: self._value(name, step) for name in self._functions}
             self._used[step.bit_length()] = step, used
-        if steps := [step for step, now in self.checksums().items() if now != checksums[step]]:
-            warn(
-                f"The checkpoint was trained with other schedules (they differ at step {steps[0]}),"
-                " and fit continues from it. To start afresh, delete it or name another."
-            )
+        found: dict[str, str] = {}
+        for step, now in self.sketches().items():
+            for name in [*(now.keys() ^ saved[step].keys()), *differences(saved[step], now)]:
+                found.setdefault(name, f"the schedule of {name!r} at step {step}")
+        return list(found.values())
 
-    def add_to(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """`kwargs` with the last step's values."""
+    def add_to(self, kwargs: Mapping[str, object]) -> dict[str, object]:
+        """Add to `kwargs` the values of the run's last step."""
         return {**kwargs, **self._final}
 
-    def are_final(self, current: Mapping[str, Any]) -> bool:
+    def latest(self) -> dict[str, Value]:
+        """The values of the last step taken, or if that is not known, of the run's last."""
+        return self._used[max(self._used)][1] if self._used else self._final
+
+    def are_final(self, current: Mapping[str, Value]) -> bool:
         """Whether `current` holds the last step's values, to a thousandth."""
         pairs = ((current[name] * 1.0, final * 1.0) for name, final in self._final.items())
         close = (abs(now - final) <= 1e-3 * abs(final) + 1e-6 for now, final in pairs)
         return all(bool(each.all() if isinstance(each, Tensor) else each) for each in close)
-
-
-def _checksums(values: dict[str, Any]) -> dict[str, int]:
-    return {name: digest(value * 1.0) for name, value in values.items()}
 
 
 class RateSchedule:
@@ -129,7 +134,7 @@ class RateSchedule:
             self._warn_if_unmoved()
 
     def _step(self, losses: list[float]) -> None:
-        optim: Any = self._stepper.parts.optim
+        optim = self._stepper.parts.optim
         if optim.pt_scheduler_constructor is not ReduceLROnPlateau:
             optim.step()
         elif finite := [loss for loss in losses if math.isfinite(loss)]:

@@ -3,8 +3,9 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Self
 
 DEFERRED = (signal.SIGINT, signal.SIGTERM)
 
@@ -15,7 +16,7 @@ class DeferredSignals:
     def __init__(self, can_save: bool) -> None:
         self._numbers = DEFERRED if can_save else (signal.SIGINT,)
         self.pending: set[int] = set()
-        self._handlers: dict[int, Any] = {}  # Those that ours stand in for.
+        self._handlers: dict[int, Callable | int | None] = {}  # Those that ours stand in for.
         self._process = os.getpid()
 
     def __enter__(self) -> Self:
@@ -25,7 +26,7 @@ class DeferredSignals:
                     self._handlers[number] = signal.signal(number, self._note)
         return self
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         is_again = number == signal.SIGINT and number in self.pending
         # A forked child inherits this handler. It must outlive Ctrl-C, as it may be loading data.
         is_for_child = number == signal.SIGTERM and os.getpid() != self._process
@@ -40,7 +41,7 @@ class DeferredSignals:
         return [number in self.pending for number in DEFERRED]
 
     def deliver(self, numbers: Iterable[int] = ()) -> None:
-        """Also `numbers`, which other ranks got. Returns only if the program's handlers do."""
+        """Raise the pending signals, and `numbers` that other ranks got."""
         self.pending.update(numbers)
         self.__exit__()
         self.__enter__()

@@ -3,14 +3,15 @@
 import math
 import warnings
 from contextlib import suppress
-from typing import Any
 
 import pyro
 import torch
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution
 
 from pyro_amp._internal.params import run_pair
 from pyro_amp.train.fit.monitor import on_fixed_noise
@@ -19,15 +20,15 @@ from pyro_amp.train.stepper import Stepper
 
 class _SiteLog(Messenger):
     def __init__(self) -> None:
-        self.sites: list[Any] = []
+        self.sites: list[dict] = []
 
-    def _pyro_post_sample(self, msg: Any) -> None:
+    def _pyro_post_sample(self, msg: Message) -> None:
         if not site_is_subsample(msg):
-            self.sites.append(msg)
+            self.sites.append(dict(msg))
 
 
-def _sites(stepper: Stepper, args: tuple, kwargs: dict) -> list[Any]:
-    """As many as the run reaches: parameters that are being tried may make it fail."""
+def _sites(stepper: Stepper, args: tuple, kwargs: dict) -> list[dict]:
+    """Collect as many sites as the run reaches: parameters under trial may make it fail."""
     with (
         _SiteLog() as log,
         torch.enable_grad(),
@@ -35,7 +36,7 @@ def _sites(stepper: Stepper, args: tuple, kwargs: dict) -> list[Any]:
         warnings.catch_warnings(action="ignore"),
         suppress(ValueError, RuntimeError),
     ):
-        on_fixed_noise(lambda: run_pair(*stepper.functions(), args, kwargs))
+        on_fixed_noise(stepper, lambda: run_pair(*stepper.functions(), args, kwargs))
     return log.sites
 
 
@@ -52,7 +53,7 @@ def costliest_site(stepper: Stepper, args: tuple, kwargs: dict) -> str:
 
 def guide_moments(stepper: Stepper, args: tuple, kwargs: dict) -> dict[str, tuple[Tensor, Tensor]]:
     """The mean and sd of each latent site whose distribution in the guide knows them."""
-    first: dict[str, Any] = {}  # The guide runs before the model.
+    first: dict[str, Distribution] = {}  # The guide runs before the model.
     for site in _sites(stepper, args, kwargs):
         if not site["is_observed"]:
             first.setdefault(site["name"], site["fn"])

@@ -36,10 +36,10 @@ def path(tmp_path):
         lambda fold: {"loader": DataLoader(Subset(X, range(fold, 24, 2)), 4)},
     ],
 )
-def test_other_data_is_reported(given, path):
+def test_other_data_is_refused(given, path):
     for steps in (2, 3):
         new_svi().fit(steps, checkpoint=path, **given(0))
-    with pytest.warns(PyroAmpWarning, match="run.pt was trained on other data"):
+    with pytest.raises(ValueError, match="run.pt is from another model or other data"):
         new_svi().fit(4, checkpoint=path, **given(1))
 
 

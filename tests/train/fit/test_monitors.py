@@ -15,7 +15,7 @@ from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.optim import SGD, Adam, ClippedAdam
 from pyro_amp.train.fit.window import BLOCKS, Window
 from tests.helpers import no_guide, values
-from tests.train.fit.programs import MEAN, SD, Killed, X, estimate, kill_at, new_svi, rate
+from tests.train.fit.programs import MEAN, SD, Killed, X, estimate, kill_at, location, new_svi, rate
 
 
 def outcome(svi):
@@ -60,6 +60,7 @@ class TestConvergence:
 
         (svi := make()).fit(50_000, (X,), until_converged=True)
         assert svi.report.reason == "converged" and rate(svi) <= 0.025
+        assert "optimizer has finished" in str(svi.report) and "diagnose" in str(svi.report)
         assert estimate(svi) == pytest.approx(MEAN, abs=0.1 * SD)
         assert svi.guide.scales.z.item() == pytest.approx(SD, rel=0.1)
         expected, path = outcome(svi), tmp_path / "run"
@@ -141,6 +142,48 @@ class TestValidation:
         losses, report = run(validation=(X[:5, None],))
         assert losses == run()[0] and modes == {24: True, 5: False}
         assert report.held_out == [(1, report.held_out[0][1]), (4, report.held_out[0][1])]
+
+    def test_leaves_nothing_behind_in_the_model(self):
+        class Remembering(nn.Module):
+            def forward(self, x):
+                nonlocal last
+                self.rows = last = seen["x"] = x
+                self.calls += 1
+                location(x)
+
+        last, seen, model = None, {}, Remembering()
+        model.register_buffer("calls", torch.zeros(2))
+        new_svi(model=model, compile=False).fit(3, (X,), validation=(X[:5],))
+        assert model.rows is last is seen["x"] is X
+        calls, model.calls = model.calls, torch.zeros(2)
+        new_svi(model=model, compile=False).fit(3, (X,))
+        assert model.calls.equal(calls)
+
+    def test_takes_the_users_own_loss_and_a_patience(self, tmp_path):
+        def make(seed=0):
+            runs.append(new_svi(Adam({"lr": 0.005}), seed=seed, compile="strict"))
+            return runs[-1]
+
+        runs = []
+        options = {"validation": lambda: abs(estimate(runs[-1]) - 0.5), "patience": 2}
+        (svi := make()).fit(5000, (X,), **options)
+        report, expected = svi.report, outcome(svi)
+        assert (report.reason, report.best_step, report.steps) == ("validation", 100, 300)
+        assert dict(report.held_out)[100] == abs(estimate(svi) - 0.5) < 0.05
+        assert report.compile_status.compiled
+        assert resumed(tmp_path / "run", 5000, [150], make, (X,), **options) == expected
+
+    @pytest.mark.parametrize(
+        "options, message",
+        [
+            ({"validation": lambda x: 0.0}, "without arguments"),
+            ({"validation": lambda: X}, r"one number.*\(24,\)"),
+            ({"validation": (X,), "patience": 0}, "patience must be"),
+        ],
+    )
+    def test_a_bad_function_or_patience_is_named(self, options, message):
+        with pytest.raises((TypeError, ValueError), match=message):
+            new_svi().fit(2, (X,), **options)
 
 
 @pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")

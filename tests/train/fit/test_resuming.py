@@ -16,7 +16,7 @@ def path(tmp_path):
     return tmp_path / "run.pt"
 
 
-def test_a_change_to_kwargs_is_carried_on_or_reported(path):
+def test_a_change_to_kwargs_is_carried_on(path):
     def fit(steps, kind=float, **options):
         kwargs = {"weight": kind(1.0)}
 
@@ -30,13 +30,12 @@ def test_a_change_to_kwargs_is_carried_on_or_reported(path):
         assert fit(steps, checkpoint=path) == fit(steps)
     path.unlink()
     fit(3, torch.tensor, checkpoint=path)
-    with pytest.warns(PyroAmpWarning, match="kwargs had changed"):
-        fit(4, torch.tensor, checkpoint=path)
+    assert fit(4, torch.tensor, checkpoint=path) == fit(4, torch.tensor)
 
 
-def test_other_schedules_are_reported(path):
+def test_other_schedules_are_refused(path):
     new_svi().fit(3, (X,), checkpoint=path, schedules={"weight": lambda step: 1.0})
-    with pytest.warns(PyroAmpWarning, match="other schedules"):
+    with pytest.raises(ValueError, match="schedule of 'weight' at step 0"):
         new_svi().fit(3, (X,), checkpoint=path, schedules={"weight": lambda step: 2.0})
 
 
