@@ -99,12 +99,15 @@ class Stepper:
         (model, guide), optim, elbo = self.functions(), parts.optim, state.elbo
         by_rows = getattr(optim, "row_wise", False) and self._can_pick_rows()
         with state.restoration or _NOTHING:
-            if parts.loss_and_grads is not self._our_loss_and_grads:
+            is_ours = parts.loss_and_grads is self._our_loss_and_grads
+            if not (is_ours and isinstance(elbo, AmpELBO)):
                 return self._foreign_gradients(args, kwargs, by_rows)
-            call = elbo.call_type(elbo, model, guide, args, kwargs, by_rows)
+            call = elbo.call_type(elbo, model, guide, args, dict(kwargs), by_rows)
             if not (whole_steps and isinstance(optim, AmpOptim)):
                 return elbo.objective.step(call, plate)
-            upcoming = call._replace(args=given[0], kwargs=given[1]) if whole_steps > 1 else None
+            upcoming = None
+            if whole_steps > 1:
+                upcoming = call._replace(args=given[0], kwargs=dict(given[1]))
             return elbo.objective.step(call, plate, optim.graph_update, whole_steps, upcoming)
 
     def _foreign_gradients(self, args: tuple, kwargs: Mapping, by_rows: bool) -> StepResult:
@@ -182,7 +185,8 @@ class Stepper:
         """Compare a compiled step with an eager one, and change nothing."""
         if isinstance(elbo := self.state.elbo, AmpELBO):
             by_rows = getattr(self.parts.optim, "row_wise", False) and self._can_pick_rows()
-            elbo.objective.check(elbo.call_type(elbo, *self.functions(), args, kwargs, by_rows))
+            call = elbo.call_type(elbo, *self.functions(), args, dict(kwargs), by_rows)
+            elbo.objective.check(call)
 
     def functions(self) -> tuple[Callable, Callable]:
         """The model and guide as the loss should see them."""

@@ -155,7 +155,7 @@ class SVI(pyro.infer.SVI):
 
     def save(self, path: StrPath) -> None:
         """Write all that a run needs to continue. An earlier file stays whole if this fails."""
-        self._stepper.save(path, report=self.report and self.report.state_dict())
+        self._stepper.save(path, report=self.report.state_dict() if self.report else None)
 
     def load(self, path: StrPath) -> None:
         """Take the state in a file that `save` or `fit` wrote, to predict or to train on."""

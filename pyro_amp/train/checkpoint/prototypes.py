@@ -7,11 +7,13 @@ outline has all that it takes from a site except the initial value, which loadin
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import TypeGuard
 
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoDiscreteParallel, AutoGaussian, AutoNormalizingFlow
+from pyro.nn import PyroModule
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
@@ -25,7 +27,7 @@ from pyro_amp.train.checkpoint.format import decode_constraint, encode_constrain
 _DISCRETE = {k.__name__: k for k in (dist.Bernoulli, dist.Categorical, dist.OneHotCategorical)}
 
 
-def is_lazy_guide(module: nn.Module) -> bool:
+def is_lazy_guide(module: nn.Module) -> TypeGuard[PyroModule]:
     """Whether it is built from a prototype, as an autoguide or an `EasyGuide` is."""
     return "prototype_trace" in vars(module) and hasattr(type(module), upstream.SETUP_PROTOTYPE)
 

@@ -63,7 +63,7 @@ class Batches:
         self._witness: object = None  # A batch that a faithful replay gives again.
         self._keeps_first = keeps_first
         self.first: tuple | None = None
-        self._before = self._start, self._taken, self._witness, self.first
+        self._before: tuple = self._start, self._taken, self._witness, self.first
 
     @property
     def epoch(self) -> int:

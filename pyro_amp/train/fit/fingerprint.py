@@ -20,7 +20,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
-from torch.distributions import TransformedDistribution, constraints
+from torch.distributions import Distribution, TransformedDistribution, constraints
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
@@ -225,13 +225,13 @@ class _Log(Messenger):
         self.facts[f"{what} {name!r}"] = str(value.dtype), sketch(value)
         role = "model" if msg["is_observed"] else self._role
         for owner, fn in ((role, msg["fn"]), ("model", (msg["infer"] or {}).get("prior"))):
-            if fn is not None:
-                self.facts[f"the {owner}'s density at site {name!r}"] = _density(fn, msg)
+            if isinstance(fn, Distribution | pyro.distributions.Distribution):
+                self.facts[f"the {owner}'s density at site {name!r}"] = _density(fn, value, msg)
 
 
-def _density(fn: torch.distributions.Distribution, site: Message) -> Fact:
+def _density(fn: Distribution | pyro.distributions.Distribution, value: Tensor, site: Message) -> Fact:
     try:
-        terms = scale_and_mask(fn.log_prob(site["value"]), site["scale"], site["mask"])
+        terms = scale_and_mask(fn.log_prob(value), site["scale"], site["mask"])
     except NotImplementedError:  # Some losses only sample from it.
         terms = 0.0
     while hasattr(fn, "base_dist") and not isinstance(fn, TransformedDistribution):

@@ -136,8 +136,9 @@ class Fit:
             with Sandbox(buffers=None):
                 batches.next()
         # Where a loader gives other batches in each replay, the check must see that they vary.
-        may_vary = batches and position and self._stepper.group.size == 1
-        replay = partial(batches.first_again, position) if batches and may_vary else None
+        replay = None
+        if batches and position and self._stepper.group.size == 1:
+            replay = partial(batches.first_again, position)
         checkpoint.verify(self._repeatable_arguments, replay)
 
     def _repeatable_arguments(self, batch: tuple | None = None) -> tuple[tuple, dict]:

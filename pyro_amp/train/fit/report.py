@@ -105,13 +105,14 @@ class Report:
         if losses.count() > 100:  # The first losses, and any that exploded, would flatten the rest.
             low, high = np.quantile(losses.compressed(), [0.001, 0.95])
             ax.set_ylim(low - 0.1 * (high - low) - 1e-3, high + (high - low) + 1e-3)
-        span = {"transform": ax.get_xaxis_transform(), "ymin": 0, "ymax": 1}
+        whole_height = ax.get_xaxis_transform()
         for label, events, color in (
             ("rate changed", self.rate_changes, "gray"),
             ("recovery", self.recoveries, "red"),
         ):
             if events:
-                ax.vlines([step for step, _ in events], **span, colors=color, ls=":", label=label)
+                at = [step for step, _ in events]
+                ax.vlines(at, 0, 1, transform=whole_height, colors=color, ls=":", label=label)
         if self.held_out:  # It is a sum over other rows, so it gets its own axis.
             right = ax.twinx()
             right.plot(*zip(*self.held_out), "o-", color="C1", markersize=3)

@@ -96,7 +96,7 @@ class Schedules:
 
     def are_final(self, current: Mapping[str, Value]) -> bool:
         """Whether `current` holds the last step's values, to a thousandth."""
-        pairs = ((current[name] * 1.0, final * 1.0) for name, final in self._final.items())
+        pairs: list[tuple] = [(current[k] * 1.0, final * 1.0) for k, final in self._final.items()]
         close = (abs(now - final) <= 1e-3 * abs(final) + 1e-6 for now, final in pairs)
         return all(bool(each.all() if isinstance(each, Tensor) else each) for each in close)
 
