@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import chain, count
 from operator import attrgetter
 from pkgutil import resolve_name
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import pyro
@@ -433,10 +433,14 @@ MODEL_FIELDS = ("_model", "_original_model")
 SETUP_PROTOTYPE = "_setup_prototype"
 
 
-def gaussian_factors(guide: nn.Module) -> dict[str, tuple[dict, torch.Size]]:
-    """The sites that an `AutoGaussian` keeps in place of its prototype, with their event shapes."""
+def compressed_sites(guide: nn.Module) -> dict[str, tuple[dict, torch.Size]]:
+    """What `AutoGaussian` or `AutoStructured` keeps of each site, with its event shape."""
     fields, found = vars(guide), {}
-    for name, site in fields.get("_factors", {}).items():
+    sites = dict(fields.get("_factors") or fields.get("_sorted_sites", ()))
+    for name, shape in fields.get("_batch_shapes", {}).items() if sites else ():
+        fn = SimpleNamespace(support=sites[name]["fn"].support, batch_shape=shape)
+        sites[name] = {**sites.pop(name), "fn": fn, "is_observed": False}  # In the model's order.
+    for name, site in sites.items():
         if site["is_observed"]:  # Only its size is kept, times that of some plates.
             merged = set(site["cond_indep_stack"]) - fields["_plates"][name]
             size = fields["_event_numel"][name] // torch.Size(f.size for f in merged).numel()

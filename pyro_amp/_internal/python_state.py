@@ -46,7 +46,7 @@ class Variable(NamedTuple):
             with suppress(ValueError):  # Not assigned yet.
                 return self.holder.cell_contents
             return MISSING
-        table = vars(self.holder) if isinstance(self.holder, type) else self.holder
+        table: Mapping = vars(self.holder) if isinstance(self.holder, type) else self.holder
         return table.get(self.key, MISSING)
 
     def write(self, value: object) -> None:

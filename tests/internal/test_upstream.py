@@ -296,5 +296,8 @@ def test_a_lazy_guide_keeps_its_model_and_its_sites_where_we_look():
     assert all(callable(vars(guide)[field][0]) for field in upstream.MODEL_FIELDS)
     with upstream.pyro_context(guide):
         getattr(guide, upstream.SETUP_PROTOTYPE)()
-    shapes = {name: shape for name, (_, shape) in upstream.gaussian_factors(guide).items()}
+    shapes = {name: shape for name, (_, shape) in upstream.compressed_sites(guide).items()}
     assert shapes == {"z": (3,), "y": (2,)}
+    (structured := pyro.infer.autoguide.AutoStructured(model))()
+    ((site, shape),) = upstream.compressed_sites(structured).values()
+    assert (site["name"], site["fn"].batch_shape, shape) == ("z", (), (3,))

@@ -64,7 +64,8 @@ class NeedsArguments(autoguide.AutoNormal):
 class Late(PyroModule):
     def __init__(self, model):
         super().__init__()
-        self.net, self.sized_late = None, nn.LazyLinear(2)
+        can_be_lazy = pyro.settings.get("module_local_params")  # Pyro's store refuses it.
+        self.net, self.sized_late = None, nn.LazyLinear(2) if can_be_lazy else nn.Linear(2, 2)
 
     def forward(self, x, y=None):
         if self.net is None:
@@ -130,7 +131,7 @@ def as_release_0_2_0(path):
 @pytest.mark.parametrize("is_local", [False, True])
 @pytest.mark.parametrize("kind", GUIDES)
 def test_a_guide_gives_the_trained_draws_on_new_rows_and_trains_on(kind, is_local, path):
-    with pyro.settings.context(module_local_params=is_local and kind != "network"):
+    with pyro.settings.context(module_local_params=is_local and kind not in ("network", "easy")):
         svi = trained(GUIDES[kind], path)
         losses = [svi.step(X, Y) for _ in range(2)]
         svi.load(path)

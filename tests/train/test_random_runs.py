@@ -11,7 +11,7 @@ from pathlib import Path
 import pyro
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from pyro_amp import SVI, AmpTraceELBO, AmpTraceEnumELBO, Minibatches
@@ -28,7 +28,7 @@ def new_svi(program, seed):
     pyro.clear_param_store()
     pyro.set_rng_seed(seed)
     model = program.model()
-    elbo = (AmpTraceEnumELBO if program.is_mixture else AmpTraceELBO)(max_plate_nesting=1)
+    elbo = AmpTraceEnumELBO(max_plate_nesting=1) if program.is_mixture else AmpTraceELBO()
     return SVI(model, program.guide(model), Adam({"lr": 0.05}), elbo)
 
 
@@ -40,8 +40,9 @@ def fit(svi, program, in_batches, steps, path=None):
 
 def draws(svi, program, with_y):
     rows, x, y = (data[:4] if program.gives_subsample else data for data in program.data())
-    pyro.set_rng_seed(0)
-    trace = pyro.poutine.trace(svi.guide).get_trace(rows, x, y if with_y else None)
+    for _ in range(2):  # In its first call, a Messenger guide draws initial values too.
+        pyro.set_rng_seed(0)
+        trace = pyro.poutine.trace(svi.guide).get_trace(rows, x, y if with_y else None)
     return {k: site["value"] for k, site in trace.iter_stochastic_nodes() if k != "y"}
 
 
@@ -54,9 +55,14 @@ def runs(draw):
     """A program, another that differs in one field, and whether they train in batches."""
     in_batches = draw(st.booleans())
     program, other = draw(programs(in_batches)), draw(programs(in_batches))
-    program = replace(program, gives_subsample=in_batches)
+    # Pyro's enumerating loss takes no Messenger guide, and no site with rows outside their plate.
+    is_mixture = program.is_mixture and "Messenger" not in program.guide_kind
+    across_rows = None if is_mixture else program.across_rows
+    program = replace(
+        program, gives_subsample=in_batches, is_mixture=is_mixture, across_rows=across_rows
+    )
     fields = ["seed", "size", "global_priors", "group_prior", "likelihood", "has_param"]
-    fields += ["across_rows"] + ["dtype"] * (program.dtype is torch.float64)
+    fields += ["across_rows"] * (not is_mixture) + ["dtype"] * (program.dtype is torch.float64)
     fields += ["guide_kind"] * (not (program.local_prior or program.is_mixture or other.is_mixture))
     field = draw(st.sampled_from(fields))
     changed = replace(program, **{field: getattr(other, field)})
@@ -65,7 +71,7 @@ def runs(draw):
 
 @pytest.mark.timeout(0)
 @pytest.mark.filterwarnings("ignore:.*no sample sites configured for enumeration")
-@settings(max_examples=EXAMPLES)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(runs(), st.integers(1, STEPS))
 def test_a_rerun_is_the_same_run_or_is_refused(run, stop):
     program, changed, in_batches = run

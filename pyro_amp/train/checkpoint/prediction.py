@@ -160,18 +160,11 @@ class ReadyToPredict:
         before = PythonState({"guide": guide})
         stored, known = set(upstream.stored_params()), set(guide.parameters())
         try:
-            with Sandbox(), poutine.block():
-                set_up()
-            self.restoration.claim_existing({})
-            made = [(name, p) for name, p in guide.named_parameters() if p not in known]
-            untrained = [name for name, p in made if not self.restoration.has_filled(p)]
-            loc = vars(guide)[upstream.PARAMETERS].get("loc")  # It has come from the store.
-            if isinstance(guide, AutoContinuous) and loc is not None:
-                untrained += ["loc"] * (loc.numel() != guide.latent_dim)
-            if untrained:
-                raise _untrained(
-                    self._source, [n.removesuffix("_unconstrained") for n in untrained]
-                )
+            with self.restoration.undone_on_error():
+                with Sandbox(), poutine.block():
+                    set_up()
+                self.restoration.claim_existing({})
+                self._check_trained(guide, known)
         except BaseException as error:
             for undo in before.changes():
                 undo()
@@ -180,6 +173,16 @@ class ReadyToPredict:
                 raise ValueError(f"{error} {_ADVICE}") from None
             raise
         self._undo += before.changes()
+
+    def _check_trained(self, guide: nn.Module, known: set[nn.Parameter]) -> None:
+        """Raise if a parameter of the guide, other than those `known`, has got no saved value."""
+        made = [(name, p) for name, p in guide.named_parameters() if p not in known]
+        untrained = [name for name, p in made if not self.restoration.has_filled(p)]
+        loc = vars(guide)[upstream.PARAMETERS].get("loc")  # It has come from the store.
+        if isinstance(guide, AutoContinuous) and loc is not None:
+            untrained += ["loc"] * (loc.numel() != guide.latent_dim)
+        if untrained:
+            raise _untrained(self._source, [n.removesuffix("_unconstrained") for n in untrained])
 
     def _once_built(self, guide: nn.Module, name: str, /, *args: object, **kwargs: object) -> dict:
         """Call `median` or `quantiles`, which may be given the arguments that build the guide."""

@@ -12,7 +12,12 @@ from typing import TypeGuard
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer.autoguide import AutoDiscreteParallel, AutoGaussian, AutoNormalizingFlow
+from pyro.infer.autoguide import (
+    AutoDiscreteParallel,
+    AutoGaussian,
+    AutoGuideList,
+    AutoNormalizingFlow,
+)
 from pyro.nn import PyroModule
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.messenger import Messenger
@@ -38,12 +43,12 @@ def is_built(guide: nn.Module) -> bool:
 
 def outline(guide: nn.Module) -> dict:
     """Describe a built guide's sites in plain data. Their details are left out if they are not."""
-    if not (sites := upstream.gaussian_factors(guide)):
+    if not (sites := upstream.compressed_sites(guide)):
         nodes = guide.prototype_trace.iter_stochastic_nodes()  # type: ignore[union-attr, operator]
         sites = {name: (site, site["fn"].event_shape) for name, site in nodes}
     found: dict = {"latent": [name for name, (site, _) in sites.items() if not site["is_observed"]]}
     with suppress(TypeError, NotImplementedError):  # Such as a support that holds a function.
-        like = next(guide.parameters(), None)
+        like = next(guide.parameters(), torch.empty(0))
         found["sites"] = plain({k: _describe(guide, *pair, like) for k, pair in sites.items()})
     if isinstance(links := vars(guide).get("dependencies"), dict):
         found["dependencies"] = {
@@ -53,7 +58,7 @@ def outline(guide: nn.Module) -> dict:
     return found
 
 
-def _describe(guide: nn.Module, site: dict, event_shape: torch.Size, like: Tensor | None) -> dict:
+def _describe(guide: nn.Module, site: dict, event_shape: torch.Size, like: Tensor) -> dict:
     fn, value = site["fn"], site.get("value", like)
     described = {
         "support": encode_constraint(constraints.real if site["is_observed"] else fn.support),
@@ -78,6 +83,13 @@ def build(guide: nn.Module, saved: dict) -> None:
         _stand_in_model, saved["sites"], links if isinstance(guide, AutoGaussian) else {}
     )
     set_up(guide, lambda _: model, (), {})
+    if isinstance(guide, AutoGuideList):  # A part's `median` takes the plates of the last call.
+        frames = [CondIndepStackFrame(*f) for s in saved["sites"].values() for f in s["plates"]]
+        guide.plates = {
+            frame.name: pyro.plate(frame.name, frame.full_size or frame.size, dim=frame.dim)
+            for frame in frames
+            if frame.vectorized
+        }
 
 
 def set_up(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import pyro
@@ -163,6 +164,22 @@ class Restoration(Messenger):
     def undo(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """On an error, take back the claims made inside, so that they can be made again."""
+        tables = self.unclaimed_params, self.unclaimed_tensors, self._placed, self.filled
+        copies = [(table, dict(table)) for table in (*tables, *self._unclaimed_extras.values())]
+        earlier = len(self._undo)
+        try:
+            yield
+        except BaseException:
+            while len(self._undo) > earlier:
+                self._undo.pop()()
+            for table, items in copies:
+                table.clear()
+                table.update(items)
+            raise
 
     def forget_undo(self) -> None:
         """Let go of the file and of what undoing needs."""

@@ -229,7 +229,9 @@ class _Log(Messenger):
                 self.facts[f"the {owner}'s density at site {name!r}"] = _density(fn, value, msg)
 
 
-def _density(fn: Distribution | pyro.distributions.Distribution, value: Tensor, site: Message) -> Fact:
+def _density(
+    fn: Distribution | pyro.distributions.Distribution, value: Tensor, site: Message
+) -> Fact:
     try:
         terms = scale_and_mask(fn.log_prob(value), site["scale"], site["mask"])
     except NotImplementedError:  # Some losses only sample from it.

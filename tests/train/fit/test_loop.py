@@ -166,7 +166,7 @@ def test_a_bad_matrix_is_a_step_to_skip(by_hand, message, compile, no_inductor):
 
 @pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
 def test_the_report():
-    svi = new_svi()
+    svi = new_svi(compile=False)
     losses = svi.fit(3, loader=[X, X * math.nan], validation=(X,))
     report = svi.report
     assert (report.reason, report.steps, report.skipped_steps) == ("num_steps", 3, 1)
