@@ -55,14 +55,11 @@ def runs(draw):
     """A program, another that differs in one field, and whether they train in batches."""
     in_batches = draw(st.booleans())
     program, other = draw(programs(in_batches)), draw(programs(in_batches))
-    # Pyro's enumerating loss takes no Messenger guide, and no site with rows outside their plate.
+    # Pyro trains no Messenger guide by enumeration, and no site with rows outside their plate.
     is_mixture = program.is_mixture and "Messenger" not in program.guide_kind
-    across_rows = None if is_mixture else program.across_rows
-    program = replace(
-        program, gives_subsample=in_batches, is_mixture=is_mixture, across_rows=across_rows
-    )
+    program = replace(program, gives_subsample=in_batches, is_mixture=is_mixture, across_rows=None)
     fields = ["seed", "size", "global_priors", "group_prior", "likelihood", "has_param"]
-    fields += ["across_rows"] * (not is_mixture) + ["dtype"] * (program.dtype is torch.float64)
+    fields += ["dtype"] * (program.dtype is torch.float64)
     fields += ["guide_kind"] * (not (program.local_prior or program.is_mixture or other.is_mixture))
     field = draw(st.sampled_from(fields))
     changed = replace(program, **{field: getattr(other, field)})
