@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import (
     backends,
+    checkpoints,
     chunked,
     compiled,
     convergence,
@@ -51,6 +52,7 @@ SECTIONS = {
     "row-wise": row_wise.speed,
     "row-wise-epochs": row_wise.epochs,
     "minibatches": minibatches.speed,
+    "checkpoints": checkpoints.overhead,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
     "gpu-wide-vae": gpu.wide_vae,
