@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import pyro
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from pyro_amp._internal import pickling
 from pyro_amp._internal._upstream import stored_params, tree_leaves, tree_map_only
 from pyro_amp._internal.modules import eval_mode
+from pyro_amp._internal.python_state import PythonState, preserved
 from pyro_amp.distributed.stepper import DistributedStepper
 from pyro_amp.objectives.elbo import AmpELBO
 from pyro_amp.train.checkpoint import format as file_format
@@ -112,10 +114,17 @@ class SVIModule(LightningModule):
 
     def validation_step(self, batch: Batch, batch_index: int, dataloader_idx: int = 0) -> None:
         # A sanity check may create the parameters, and those made in inference mode cannot train.
-        with torch.inference_mode(False), eval_mode(self._networks):
+        with torch.inference_mode(False), eval_mode(self._networks), self._leaving_nothing():
             copy = tree_map_only(Tensor, Tensor.clone, batch)
             loss = self._stepper.evaluate_loss(*_arguments(copy))
         self._log("val_loss", loss, batch, on_step=False)
+
+    def _leaving_nothing(self) -> AbstractContextManager:
+        """Put back what held-out rows change in a trained model, such as a GP's data."""
+        run = self._stepper.state
+        if not run.params or run.undo_load:  # Lazy parts that are made or loaded now must stay.
+            return nullcontext()
+        return preserved(PythonState(run.roots()), with_new_items=False)
 
     def _log(self, name: str, loss: float, batch: Batch, on_step: bool) -> None:
         tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()]

@@ -1,9 +1,14 @@
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Trace_ELBO
+from torch.utils.data import DataLoader
 
 from pyro_amp import AmpTraceELBO
-from tests.helpers import exhaustive, run_python, values
+from pyro_amp.lightning import SVIModule
+from pyro_amp.optim import Adam
+from tests.helpers import exhaustive, no_guide, run_python, values
 from tests.lightning_runs import X, Y, build, expected_after, loader, trainer
 
 # Lightning's advice on workers and loggers, and its use of torch's deprecated names.
@@ -31,6 +36,26 @@ def test_resumes_with_optimizer_state(tmp_path):
     assert torch.load(path, weights_only=True)["state_dict"]["_extra_state"]["optimizer"]
     trainer(tmp_path / "again", max_epochs=7).fit(build(), loader(), loader(), ckpt_path=path)
     torch.testing.assert_close(values(), expected, rtol=0, atol=0)
+
+
+def test_a_checkpoint_predicts_at_once(tmp_path):
+    (runner := trainer(tmp_path, max_epochs=3)).fit(module := build(), loader())
+    expected, new = module.guide.median(), build()
+    parts = {"model": new.model, "guide": new.guide, "optim": new.optim, "loss": AmpTraceELBO()}
+    SVIModule.load_from_checkpoint(runner.checkpoint_callback.best_model_path, **parts)
+    torch.testing.assert_close(new.guide.median(), expected, rtol=0, atol=0)
+
+
+def test_validation_leaves_no_held_out_rows_in_the_model(tmp_path):
+    def model(x):
+        seen["rows"] = x
+        pyro.sample("x", dist.Normal(pyro.param("loc", torch.zeros(())), 1.0), obs=x.mean())
+
+    seen = {}
+    module = SVIModule(model, no_guide, Adam({}), AmpTraceELBO())
+    loaders = (DataLoader(torch.ones(rows), batch_size=rows) for rows in (9, 2))
+    trainer(tmp_path, max_epochs=2).fit(module, *loaders)
+    assert len(seen["rows"]) == 9
 
 
 def test_precision_is_honoured_or_refused(tmp_path):

@@ -1,6 +1,7 @@
 """`SVI`: Pyro's, with less overhead, chunked steps, a training loop and checkpoints."""
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -23,6 +24,8 @@ class SVI(pyro.infer.SVI):
     Attributes:
         report: What the last `fit` did, also after a `load`, or None before the first.
     """
+
+    _checkpointed_at: tuple[str, int] | None = None  # The file and the step of the last `fit`.
 
     def __init__(
         self,
@@ -145,22 +148,33 @@ class SVI(pyro.infer.SVI):
         earlier, self.report = self.report, run.report
         try:
             # A retry of a run that failed redoes the steps since its checkpoint.
-            return run.run(may_go_back=self._failed_at == (checkpoint, self.steps_taken))
+            losses = run.run(may_go_back=self._failed_at == (checkpoint, self.steps_taken))
         except BaseException:
             if run.report.steps:
                 self._failed_at = checkpoint, self.steps_taken
             if not run.has_started:
                 self.report = earlier
             raise
+        self._checkpointed_at = self._place(checkpoint) if checkpoint else None
+        return losses
+
+    def _place(self, path: StrPath) -> tuple[str, int]:
+        return os.path.realpath(path), self.steps_taken
 
     def save(self, path: StrPath) -> None:
         """Write all that a run needs to continue. An earlier file stays whole if this fails."""
-        self._stepper.save(path, report=self.report.state_dict() if self.report else None)
+        stepper, fit = self._stepper, None
+        # Saving over the run's own checkpoint must not lose what a resume needs and checks.
+        if self._checkpointed_at == self._place(path) and stepper.group.any(os.path.isfile(path)):
+            saved = stepper.read(path)
+            fit = saved.get("fit") if saved["steps"] == self.steps_taken else None
+        stepper.save(path, fit, self.report.state_dict() if self.report and not fit else None)
 
     def load(self, path: StrPath) -> None:
         """Take the state in a file that `save` or `fit` wrote, to predict or to train on."""
         saved = self._stepper.read(path)
         report = self._stepper.load(saved, path) or saved.get("report")
+        self._checkpointed_at = None
         self.report = Report().load_state_dict(report) if report else None
 
     def evaluate_loss(self, *args: object, **kwargs: object) -> float:

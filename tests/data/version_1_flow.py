@@ -17,12 +17,10 @@ def model(rows, y, shift, scale):
 def fit(steps, **options):
     kwargs = {"shift": 0.0}
     svi = SVI(model, AutoIAFNormal(model), Adam({"lr": 0.01}), AmpTraceELBO(dtype=torch.float32))
-    return svi.fit(
-        steps,
-        kwargs=kwargs,
-        loader=Minibatches(torch.arange(6.0), batch_size=2),
-        schedules={"scale": lambda step: 1.0 + step},
-        callback=lambda step, loss: kwargs.update(shift=step / 2),
-        progress=False,
-        **options,
-    )
+    as_saved = {
+        "kwargs": kwargs,
+        "loader": Minibatches(torch.arange(6.0), batch_size=2),
+        "schedules": {"scale": lambda step: 1.0 + step},
+        "callback": lambda step, loss: kwargs.update(shift=step / 2),
+    }
+    return svi.fit(steps, progress=False, **(as_saved | options))

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 
-import pyro
 from pyro import poutine
 from pyro.distributions import Distribution
 from pyro.infer.autoguide import AutoContinuous
@@ -23,7 +22,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.train.checkpoint import format as file_format
 from pyro_amp.train.checkpoint import prototypes
-from pyro_amp.train.checkpoint.values import Mismatch, Restoration, module_tensors
+from pyro_amp.train.checkpoint.values import Mismatch, Restoration, drop_param, module_tensors
 
 _ADVICE = (
     "Build the model and guide as they were in training. If they are, call svi.load(path) and then "
@@ -293,7 +292,7 @@ class _TrainedPosterior:
 
 def _drop_new_params(known: set[str]) -> None:
     for name in upstream.stored_params().keys() - known:
-        del pyro.get_param_store()[name]
+        drop_param(name)
 
 
 def _refuse_call(source: str, names: list[str], module: nn.Module, args: tuple) -> None:

@@ -118,6 +118,14 @@ def gather(holders: Holders, used: Mapping[str, Tensor]) -> dict:
     }
 
 
+def drop_param(name: str) -> None:
+    """Remove a name from the store, if it is there."""
+    if (leaf := upstream.stored_params().get(name)) is not None:
+        # A flow guide files one tensor under two names, and `del` fails for the second.
+        upstream.store_param(name, leaf, constraints.real)
+        del pyro.get_param_store()[name]
+
+
 class Mismatch(ValueError):
     """A saved value does not fit the model."""
 
@@ -226,12 +234,11 @@ class Restoration(Messenger):
             constraint = decode_constraint(self._state["constraints"][name], leaf.device)
         except ValueError as error:
             raise ValueError(f"Cannot load {self.source}: for {name!r}, {error}") from None
-        store = pyro.get_param_store()
-        if name in store:
+        if name in pyro.get_param_store():
             before = upstream.stored_params()[name], upstream.stored_constraints()[name]
             self._undo.append(lambda: upstream.store_param(name, *before))
         else:
-            self._undo.append(lambda: store.__delitem__(name) if name in store else None)
+            self._undo.append(partial(drop_param, name))
         upstream.store_param(name, leaf, constraint)
 
     def _claim(self, name: str, target: Tensor) -> None:
@@ -327,7 +334,7 @@ class Restoration(Messenger):
                 raise
             # Raising here would leave a lazy guide half built, so let it finish without us.
             self.mismatch = self.mismatch or mismatch
-            del pyro.get_param_store()[name]
+            drop_param(name)
 
     def _meet(self, name: str, init: Tensor | Callable[[], Tensor] | None) -> None:
         """Claim a value that waits in the store, as the model has reached its param statement."""

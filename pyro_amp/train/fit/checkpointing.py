@@ -16,7 +16,9 @@ from pyro_amp._internal.files import StrPath, reserved
 from pyro_amp._internal.python_state import is_scalar_tensor
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train import optimizers
+from pyro_amp.train.checkpoint.prediction import outline_guides
 from pyro_amp.train.checkpoint.values import Holders, Mismatch, module_tensors
+from pyro_amp.train.fit.digest import digest, other_checksums
 from pyro_amp.train.fit.fingerprint import Arguments, compare, constraint_fact, fingerprint
 from pyro_amp.train.fit.options import Options
 from pyro_amp.train.fit.sketch import differences, is_close, sketch, sketch_data
@@ -42,7 +44,8 @@ class Checkpoint:
         self._variables = RunVariables({**stepper.state.roots(), **self._given()})
         self._began = self._sketch_given()
         self._start = self._sketch_start()
-        self._saved: dict = {}  # What the file says of its run, between `open` and `verify`.
+        self._saved: dict = {}  # What the file says of its run, between loading and `verify`.
+        self._saved_guides: dict = {}
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
@@ -102,20 +105,25 @@ class Checkpoint:
             self._compare_with_memory(saved)
         saved = _without_others_params(saved)
         self.refuse(lambda: _other_params(saved))
-        fit = stepper.load(saved, path)
-        if fit is None:  # Written by `SVI.save`, which knows no losses.
+        fit, self._saved_guides = stepper.load(saved, path), saved.get("guides", {})
+        if fit is None:  # Written by `SVI.save`.
             if self._options.loader is not None and stepper.state.steps_taken:
                 warn(
                     f"{path} is from svi.save, which keeps no loader's position, so fit begins a "
                     "new epoch. For an exact resume, let fit write the file: pass checkpoint= "
                     "and checkpoint_every= from the start."
                 )
-            return {"losses": torch.full((stepper.state.steps_taken,), math.nan)}
+            losses = (saved.get("report") or {}).get("losses", ())
+            if len(losses) != stepper.state.steps_taken:  # Some were taken outside that `fit`.
+                losses = torch.full((stepper.state.steps_taken,), math.nan)
+            return {"losses": losses}
         self._saved = fit
         self._compare_settings(fit.get("settings", {}))
+        is_divided_anew = fit.get("group_size", group.size) != group.size
+        self.refuse(lambda: [] if is_divided_anew else other_checksums(fit, self._options))
         if isinstance(self._options.kwargs, MutableMapping):  # As release 0.2.0 saved them.
             self._options.kwargs.update(fit.get("kwargs", {}).get("changed", {}))
-        if fit.get("group_size", group.size) != group.size:  # These were of other shards.
+        if is_divided_anew:  # These were of other shards.
             position = fit["position"] and {**fit["position"], "last_batch": {}}
             return {**fit, "parts": {}, "unfinished": None, "position": position}
         self.refuse(lambda: self._other_start(fit.get("start"), saved))
@@ -153,6 +161,9 @@ class Checkpoint:
             self._variables.resume(saved["variables"], self._is_same_objects)
             runs = chain([arguments()], (arguments(replay and replay()) for _ in count()))
             self.refuse(lambda: compare(saved["fingerprint"], stepper.state, runs, is_divided_anew))
+        # This much can be told without a fingerprint, as of a file from `SVI.save`.
+        guides = outline_guides(stepper.state.modules())
+        self.refuse(lambda: _other_latents(self._saved_guides, guides))
 
     def refuse(self, find_differences: Callable[[], list[str]]) -> None:
         """Raise on every rank if any of them finds that something differs from the file's run."""
@@ -187,8 +198,8 @@ class Checkpoint:
         return [f"the data in {path}" for path in found]
 
     def _has_other_validation(self, fit: dict) -> bool:
-        if "given" not in fit:
-            return False
+        if "given" not in fit:  # An earlier release's.
+            return fit.get("validation") != digest(self._options.validation)
         is_other_kind = fit["has_own_validation"] != callable(self._options.validation)
         return is_other_kind or bool(self._other_data(fit["given"], "validation"))
 
@@ -266,6 +277,21 @@ def _other_params(saved: dict) -> list[str]:
             if leaf.dtype != saved["params"][name].dtype:
                 found.append(f"the dtype of {name!r}")
     return found
+
+
+def _other_latents(saved: dict, now: dict) -> list[str]:
+    """Name the sites that two sets of guides' outlines give another kind of support or dtype."""
+    there, here = (
+        {
+            name: (constraint_fact(site["support"])[0], site["dtype"])
+            for outline in chain(*guides.values())
+            for name, site in (outline or {}).get("sites", {}).items()
+            if not site["is_observed"]
+        }
+        for guides in (saved, now)
+    )
+    names = [name for name in there if here.get(name, there[name]) != there[name]]
+    return [f"the support or dtype of site {name!r}" for name in names]
 
 
 def _without_scores(fit: dict) -> dict:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import stat
+import sysconfig
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import nn
 from torch.distributions import constraints
 from torch.utils.data import DataLoader, Dataset
 
+from pyro_amp import Minibatches
 from pyro_amp.optim import SGD
 from pyro_amp.train.fit import checkpointing, fingerprint
 from tests.data import version_1_flow
@@ -250,6 +252,45 @@ def test_continues_a_fit_of_release_0_2_0(path):
     assert version_1_flow.fit(7, checkpoint=path)[4:] == pytest.approx(
         [4.34574, 3.65504, 5.72116], rel=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    "option, value, difference",
+    [
+        ("loader", Minibatches(torch.ones(6), batch_size=2), "the data in"),
+        ("kwargs", {"shift": 9.0}, "kwargs"),
+        ("schedules", {"scale": lambda step: 1.0}, "the schedules at step"),
+    ],
+)
+def test_a_fit_of_release_0_2_0_is_refused_by_its_checksums(option, value, difference, path):
+    shutil.copy(ROOT / "tests" / "data" / "version_1_flow.pt", path)
+    with pytest.raises(ValueError, match=f"These differ: {difference}"):
+        version_1_flow.fit(7, checkpoint=path, **{option: value})
+
+
+@pytest.mark.parametrize("kind, is_checkpoint", [("prior", True), ("support", False)])
+def test_a_file_from_save_is_checked_too(kind, is_checkpoint, path):
+    def new(is_changed):
+        return new_svi(guide=AutoNormal, model=CHANGES[kind][0](is_changed))
+
+    expected = new(False).fit(3)
+    (svi := new(False)).fit(2, checkpoint=path if is_checkpoint else None)
+    svi.save(path)
+    with pytest.raises(ValueError, match="These differ: .*site 'z'"):
+        new(True).fit(2, checkpoint=path)
+    assert new(False).fit(3, checkpoint=path) == expected
+
+
+def test_a_finished_fit_fills_a_network_of_an_installed_package(path):
+    source = "def model(x):\n    location(pyro.module('net', net)(x[:, None])[:, 0].detach())"
+
+    def running_mean():
+        names = {"pyro": pyro, "location": location, "net": nn.BatchNorm1d(1), "__name__": "other"}
+        exec(compile(source, f"{sysconfig.get_path('purelib')}/other.py", "exec"), names)
+        new_svi(model=names["model"]).fit(3, (X,), checkpoint=path)
+        return names["net"].running_mean.item()
+
+    assert running_mean() == running_mean() > 0
 
 
 def test_a_pipe_is_not_replaced(path):
