@@ -17,10 +17,11 @@ from hypothesis import strategies as st
 from pyro_amp import SVI, AmpTraceELBO, AmpTraceEnumELBO, Minibatches
 from pyro_amp.optim import Adam
 from tests.helpers import values
-from tests.posterior.random_models import programs
+from tests.posterior.random_models import GUIDES, Program, programs
 
 EXAMPLES = int(os.environ.get("RESUME_EXAMPLES", 12))
 STEPS = 3
+pytestmark = pytest.mark.filterwarnings("ignore:.*no sample sites configured for enumeration")
 
 
 def new_svi(program, seed):
@@ -61,17 +62,13 @@ def runs(draw):
     fields = ["seed", "size", "global_priors", "group_prior", "likelihood", "has_param"]
     fields += ["dtype"] * (program.dtype is torch.float64)
     fields += ["guide_kind"] * (not (program.local_prior or program.is_mixture or other.is_mixture))
-    field = draw(st.sampled_from(fields))
+    differing = [name for name in fields if getattr(program, name) != getattr(other, name)]
+    field = draw(st.sampled_from(differing or fields))
     changed = replace(program, **{field: getattr(other, field)})
     return program, changed, in_batches
 
 
-@pytest.mark.timeout(0)
-@pytest.mark.filterwarnings("ignore:.*no sample sites configured for enumeration")
-@settings(max_examples=EXAMPLES, phases=[Phase.generate])  # Shrinking would take minutes.
-@given(runs(), st.integers(1, STEPS))
-def test_a_rerun_is_the_same_run_or_is_refused(run, stop):
-    program, changed, in_batches = run
+def check_reruns(program, changed, in_batches, stop):
     expected = fit(new_svi(program, 0), program, in_batches, STEPS)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.pt")
@@ -90,3 +87,29 @@ def test_a_rerun_is_the_same_run_or_is_refused(run, stop):
             assert not values() and not svi.steps_taken and path.read_bytes() == saved
         else:
             assert_identical(found, fit(new_svi(changed, 0), changed, in_batches, STEPS))
+
+
+@pytest.mark.timeout(0)
+@settings(max_examples=EXAMPLES, phases=[Phase.generate])  # Shrinking would take minutes.
+@given(runs(), st.integers(1, STEPS))
+def test_a_rerun_is_the_same_run_or_is_refused(run, stop):
+    check_reruns(*run, stop)
+
+
+@pytest.mark.parametrize("kind", GUIDES)
+def test_with_every_autoguide(kind):
+    program = Program(
+        guide_kind=kind,
+        seed=0,
+        size=4,
+        dtype=torch.float32,
+        global_priors=("normal",),
+        group_prior=None,
+        local_prior=None,
+        likelihood="normal",
+        has_param=False,
+        is_mixture=kind == "AutoDiscreteParallel",
+        gives_subsample=False,
+        across_rows=None,
+    )
+    check_reruns(program, replace(program, global_priors=("student",)), in_batches=False, stop=2)
