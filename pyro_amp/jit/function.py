@@ -50,7 +50,7 @@ class Jit(Generic[Result]):
     ) -> None:
         self.reporter = Reporter(mode)
         self.tiers = Tiers(self.reporter.warn_once)
-        self._eager, self._host = eager or function, host
+        self._function, self._eager, self._host = function, eager or function, host
         self._programs = Programs(
             function, self.run_eagerly, host, self.tiers, self.reporter, must_be_finite, first_wait
         )
@@ -177,6 +177,18 @@ class Jit(Generic[Result]):
         found = None if self._host.obstacle() or has_tracer() else self._matching(args)
         if found is not None and found[0].runs > found[0].runs_checked:
             self._programs.passes_check(found[0], args, found[1])
+
+    def both_ways(self, *args: Any) -> tuple[Result, Result] | None:
+        """What the graph and the function give on the same noise, if one serves. It is undone."""
+        if self._host.obstacle() or has_tracer() or (found := self._matching(args)) is None:
+            return None
+        program, inputs = found
+        code = program.tier.ready.get(None) or self.tiers.code(program.tier, None, inputs)
+        with program.sandbox(inputs):
+            if (outputs := program.run(code, inputs)) is None:
+                return None
+        with program.sandbox(inputs):
+            return program.result(outputs), self._function(*args)
 
     def state_dict(self) -> dict:
         """The counts that decide what is recorded when, and on which back end it runs."""
