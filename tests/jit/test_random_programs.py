@@ -13,7 +13,7 @@ from unittest import mock
 import pyro
 import pytest
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import given, reject, seed, settings
 from hypothesis import strategies as st
 
 import pyro_amp
@@ -65,7 +65,7 @@ log.addHandler(logging.StreamHandler(sys.stdout))
 os.environ["RANDOM_PROGRAM"], tensor.note, other = "1", 1.0, torch.ones(())
 frame, cell, generator = pandas.DataFrame({"v": [1.0]}), ctypes.c_double(1), random.Random(0)
 path.write_text("1")
-tracer = poutine.trace(lambda: pyro.sample("traced", dist.Normal(0.0, 1.0)))
+tracer = poutine.trace(lambda name: pyro.sample(name, dist.Normal(0.0, 1.0)))
 net = nn.Sequential(nn.Linear(3, 4), nn.{norm}, nn.Dropout({dropout}), nn.Tanh())
 head = nn.Linear(4, 1)
 if {zero_head}: nn.init.zeros_(head.weight)
@@ -165,12 +165,12 @@ STATEMENTS = [
     "log.info('mean %s', mean.shape)",
     "if flag: print('epoch', epoch)",
     "config.count += 1\n    if config.count % 5 == 0: print(config.count)",
-    "tensor.note = 0.5 * tensor.note + 0.6",
+    "tensor.note = 0.5 * getattr(tensor, 'note', 1.0) + 0.6",
     "other.mul_(0.9).add_(0.2); mean = mean * other",
     "c = pyro.param('r{i}', lambda: torch.tensor(np.random.rand())); mean = mean + c.float()",
     "if flag: config.left = dist.Normal(mean.detach() + 1, 1.0)",
     "if flag: calls.append(1)",
-    "mean = mean + tracer()",
+    "mean = mean + tracer('t{i}')",
 ]
 MODEL = """
 def model(x, y, weight, **kw):
@@ -284,7 +284,7 @@ def train(program, path, library, runner, elbo, after_step=lambda: None):
     state = [config.count, len(scope["calls"]), config.cached, list(scope["net"].buffers())]
     state += [scope["advance"](), scope["other"], getattr(scope["tensor"], "note", 0)]
     state += [config.left.mean if hasattr(config, "left") else 0]
-    state += [traced.nodes["traced"]["value"] if traced else 0]
+    state += [traced.nodes["_RETURN"]["value"] if traced else 0]
     return output.getvalue(), (torch.tensor(losses), values(), state, torch.rand(()))
 
 
@@ -305,7 +305,10 @@ def test_random_programs(tmp_path):
         if "shift.grad" in program[1]:  # Pyro's SVI leaves zeros in `.grad`, and ours None.
             runner = pyro.infer.SVI
         with warnings.catch_warnings(action="ignore"):
-            expected = train(program, path, pyro.optim, pyro.infer.SVI, pyro.infer.Trace_ELBO())
+            try:
+                expected = train(program, path, pyro.optim, pyro.infer.SVI, pyro.infer.Trace_ELBO())
+            except ValueError:  # It has diverged.
+                reject()
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             use_backend(patch, backend)
