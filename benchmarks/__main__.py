@@ -29,6 +29,7 @@ from benchmarks.measure import describe_machine
 SECTIONS = {
     "own-loop": default.own_loop,
     "warm-step": default.warm_step,
+    "inside-fit": default.inside_fit,
     "many-fits": default.many_fits,
     "waiting": waiting.speed,
     "cell2location-waiting": waiting.cell2location,

@@ -1,5 +1,6 @@
-"""What the two changed lines gain with every default, in a user's own loop and in many small fits."""
+"""What the two changed lines gain by default, in a user's own loop and in many small fits."""
 
+import itertools
 import json
 import os
 import resource
@@ -11,12 +12,17 @@ import time
 from collections.abc import Callable
 
 import pyro
+import pyro.distributions as dist
 import torch
+from pyro.infer.autoguide import AutoNormal
+from pyro.optim import PyroOptim
+from torch import Tensor
 
 import pyro_amp
 from benchmarks import contenders, workloads
-from benchmarks.measure import Contender, duration, race, table, threads
+from benchmarks.measure import Contender, Step, duration, race, table, threads
 
+FIT_STEPS = 10_000
 STOCK_STEPS = 200  # Longer runs of stock Pyro are extrapolated from so many.
 
 
@@ -125,6 +131,70 @@ def many_fits() -> None:
         [row],
     )
     table("One such fit, by its steps", list(map(str, lengths)), [list(map(duration, times))])
+
+
+def _in_fit(workload: Callable, optim: PyroOptim, **options: object) -> Contender:
+    """One whose step is a `fit` of `FIT_STEPS` steps."""
+
+    def build() -> Step:
+        model, guide, args = workload()
+        svi = pyro_amp.SVI(model, guide, optim, pyro_amp.AmpTraceELBO())
+        if size := options.pop("batch_size", None):
+            options["loader"], args = pyro_amp.Minibatches(*args, batch_size=size), ()
+        return lambda: svi.fit(FIT_STEPS, args, progress=False, **options)
+
+    return Contender(build)
+
+
+def _batched_hierarchical() -> workloads.Workload:
+    """`hierarchical` at 100,000 rows, whose model takes a batch of them."""
+    data = workloads.hierarchical(rows=100_000)[2]
+
+    def model(rows: Tensor, x: Tensor, group: Tensor, y: Tensor) -> None:
+        weight = pyro.sample("weight", dist.Normal(0.0, 1.0).expand([20]).to_event(1))
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        spread = pyro.sample("spread", dist.HalfNormal(1.0))
+        with pyro.plate("groups", 100):
+            intercept = pyro.sample("intercept", dist.Normal(mean, spread))
+        with pyro.plate("rows", 100_000, subsample=rows):
+            pyro.sample("y", dist.Bernoulli(logits=x @ weight + intercept[group]), obs=y)
+
+    return model, AutoNormal(model), data
+
+
+def inside_fit() -> None:
+    def stock_on_batches() -> Step:
+        model, guide, data = _batched_hierarchical()
+        svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+        loader = pyro_amp.Minibatches(*data, batch_size=256)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        return lambda: svi.step(*next(batches))
+
+    adam, schools, plain = pyro_amp.optim.Adam, workloads.eight_schools, workloads.hierarchical
+    cosine = {"optimizer": torch.optim.Adam, "optim_args": {}, "T_max": 10**6}
+    with threads(1):
+        field = {
+            "stock schools": contenders.stock(schools),
+            "stock": contenders.stock(plain),
+            "stock batches": Contender(stock_on_batches),
+            "schools": _in_fit(schools, adam({})),
+            "constant": _in_fit(plain, adam({})),
+            "cosine": _in_fit(
+                plain, pyro_amp.optim.CosineAnnealingLR(cosine), scheduler_interval="step"
+            ),
+            "batches": _in_fit(_batched_hierarchical, adam({}), batch_size=256),
+        }
+        times = race(field)
+    rows = [
+        [label, duration(times[stock]), f"{times[stock] / times[ours] * FIT_STEPS:.0f}x"]
+        for label, stock, ours in [
+            ("`eight_schools`", "stock schools", "schools"),
+            ("`hierarchical`", "stock", "constant"),
+            ("the same, with a cosine rate", "stock", "cosine"),
+            ("100,000 rows in `Minibatches` of 256", "stock batches", "batches"),
+        ]
+    ]
+    table("A step inside `fit`", ["", "stock step", "gain"], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 from pathlib import Path
+from unittest import mock
 
 import pyro
 import pytest
@@ -10,6 +11,9 @@ from pyro_amp.jit import tiers
 from pyro_amp.jit.backends.c import C
 from pyro_amp.jit.backends.inductor import INDUCTOR
 from pyro_amp.jit.backends.replay import REPLAY
+from pyro_amp.jit.status import Reporter
+from pyro_amp.jit.tiers import Tiers
+from pyro_amp.objectives.elbo import AmpELBO
 
 if importlib.util.find_spec("hypothesis"):  # `make gpu-check` does without.
     from hypothesis import HealthCheck, settings
@@ -55,6 +59,35 @@ def fresh_pyro():
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
     pyro.enable_validation(True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fails a test that asks for compiling, if no graph ran and no refusal said why."""
+
+    def configure(elbo, dtype, autocast, compile):
+        seen["asked"] |= compile in (True, "strict")
+        return real_configure(elbo, dtype, autocast, compile)
+
+    def code(tiers, *args):
+        seen["compiled"] = True
+        return real_code(tiers, *args)
+
+    def refuse(reporter, refusal):
+        seen["refused"] = True
+        return real_refuse(reporter, refusal)
+
+    seen = dict.fromkeys(["asked", "compiled", "refused"], False)
+    real_configure, real_code, real_refuse = AmpELBO._configure, Tiers.code, Reporter.refuse
+    with (
+        mock.patch.object(AmpELBO, "_configure", configure),
+        mock.patch.object(Tiers, "code", code),
+        mock.patch.object(Reporter, "refuse", refuse),
+    ):
+        result = yield
+    if seen["asked"] and not item.get_closest_marker("stays_eager"):
+        assert seen["compiled"] or seen["refused"], "every call was eager"
+    return result
 
 
 @pytest.fixture

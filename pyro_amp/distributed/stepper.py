@@ -20,11 +20,11 @@ from pyro_amp.distributed.owners import Owners
 from pyro_amp.objectives.result import Outcome, StepResult
 from pyro_amp.optim.amp_optim import AmpOptim, Peers
 from pyro_amp.train.chunks import ChunkSum, explaining_empty_data
-from pyro_amp.train.feeds import arguments_at
+from pyro_amp.train.feeds import first_arguments
 from pyro_amp.train.group import Group
 from pyro_amp.train.messages import Message
 from pyro_amp.train.state import RunState
-from pyro_amp.train.stepper import Stepper, Steps
+from pyro_amp.train.stepper import ONE_STEP, BlockPlan, Stepper, Steps
 
 
 class DistributedStepper(Stepper):
@@ -57,13 +57,12 @@ class DistributedStepper(Stepper):
     def functions(self) -> tuple[Callable, Callable]:
         return self._sharded or super().functions()
 
-    def run(self, args: tuple, kwargs: Mapping, most: int = 1, has_news: bool = True) -> Steps:
+    def run(self, args: tuple, kwargs: Mapping, plan: BlockPlan = ONE_STEP) -> Steps:
         """Take one step. An error on any rank is raised on all."""
-        args, kwargs = arguments_at(0, args, kwargs)
+        args, kwargs = first_arguments(args, kwargs)
         self.prepare(args, kwargs)
-        seed, work = self._next_seed(), partial(self.gradients, args, kwargs)
-        if self.safeguards is not None:
-            work = partial(self.safeguards.attempt, self.gradients, args, kwargs)
+        seed, work = self._next_seed(), partial(self._safe_gradients, args, kwargs)
+        has_news = plan.has_news
         for _ in range(8):
             with self.tentative(self._reduction.norms) as sandbox:
                 result, sums, is_known = self._on_all_ranks("step", work, seed, sandbox, has_news)
@@ -79,6 +78,18 @@ class DistributedStepper(Stepper):
         raise RuntimeError(
             "The model makes new parameters every time it runs. Give them fixed names."
         )
+
+    def _safe_gradients(self, args: tuple, kwargs: Mapping) -> StepResult:
+        """`gradients`, under the safeguards if there are any."""
+        if self.safeguards is None:
+            return self.gradients(args, kwargs)
+        self.safeguards.begin(args, kwargs)
+        try:
+            return self.gradients(args, kwargs)
+        except Exception as error:
+            if (invalid := self.safeguards.as_invalid_step(error)) is None:
+                raise
+            return invalid
 
     def step_chunked(self, chunks: Iterable, plate: str) -> float:
         remaining, total = iter(chunks), ChunkSum(plate)

@@ -68,7 +68,7 @@ class Account:
 
     @property
     def has_paid(self) -> bool:
-        """Whether a graph is known to be worth recording, so that no wait is needed to afford it."""
+        """Whether a graph is known to be worth recording, so that it needs no further wait."""
         return bool(self.owed or (self.graphs and self.unpaid < 1))
 
     def note_refusal(self, refusal: Refusal, was_recorded: bool) -> None:

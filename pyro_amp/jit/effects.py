@@ -25,7 +25,7 @@ class Effect(Protocol):
     def coefficients(self, count: int) -> Tensor:
         """The numbers that change from run to run, with a row for each of the next `count`.
 
-        The next call may overwrite them.
+        It may give fewer rows, and then fewer runs are made. The next call may overwrite them.
         """
 
     def advance(self, count: int) -> None:

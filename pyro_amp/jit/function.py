@@ -118,6 +118,7 @@ class Jit(Generic[Result]):
                 program.join(effect, inputs)
             most, feeds = self._block(program, args, most, upcoming) if most > 1 else (1, {})
             feeds[len(inputs) + len(program.effect_inputs)] = table = effect.coefficients(most)
+            most = len(table) if most > 1 else 1
             given = [*inputs, *program.effect_inputs, table]
             code = tier.ready.get(effect.key) or self.tiers.code(tier, effect.key, _first(given))
             if program.can_repeat:

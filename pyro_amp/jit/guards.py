@@ -185,9 +185,8 @@ class _StateWriter(_Source):
         self._state()
         tensors = []
         for source in self._recording.sources:
-            if isinstance(source, Tensor):
-                if id(source) not in self._names:
-                    self._tensor(self.constant(source), source, id(source))
+            if isinstance(source, Tensor) and id(source) not in self._names:
+                self._tensor(self.constant(source), source, id(source))
             key = id(source) if isinstance(source, Tensor) else source
             tensors.append("None" if isinstance(source, Term) else self._names[key])
         self._require_kinds()

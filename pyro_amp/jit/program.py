@@ -23,15 +23,25 @@ from pyro_amp.jit.tiers import Code, Tier
 class Feed:
     """Stands among arguments for one that differs from call to call, and is known ahead.
 
-    `values` has a number for each call, or is a tensor with a row for each.
+    Args:
+        first: Its value in the first call.
+        upcoming: Gives its values in up to so many calls, the first included: a list of numbers,
+            or a tensor with a row for each call. It is asked only if a graph can make those calls.
     """
 
-    def __init__(self, values: Sequence | Tensor) -> None:
-        self.values = values
+    def __init__(self, first: object, upcoming: Callable[[int], Sequence | Tensor]) -> None:
+        self.first, self.upcoming = first, upcoming
 
 
 def _filler(template: object) -> Callable[[list], Any]:
     return structure.filler(template) or (lambda outputs: template)
+
+
+def _is_stack_of(stack: Tensor, first: object) -> bool:
+    """Whether the guard, having passed `first`, would pass each row as a plain input."""
+    if not isinstance(first, Tensor) or first.requires_grad:
+        return False
+    return (stack.shape[1:], stack.stride()[1:]) == (first.shape, first.stride())
 
 
 class Program:
@@ -100,12 +110,16 @@ class Program:
         for path, leaf in structure.leaves("args", upcoming).items():
             if type(leaf) is not Feed:
                 continue
-            if isinstance(leaf.values, Tensor):
-                feeds |= dict.fromkeys(guard.positions_of(path), leaf.values)
+            values = leaf.upcoming(most)
+            if isinstance(values, Tensor):
+                if not _is_stack_of(values, leaf.first):
+                    return 1, {}
+                feeds |= dict.fromkeys(guard.positions_of(path), values)
             elif path in guard.number_sources:
-                varying[path] = leaf.values
+                varying[path] = values
             else:
                 return 1, {}
+            most = min(most, len(values))
         if varying:
             numbers, rows = dict(zip(guard.number_sources, guard.numbers_for(args))), []
             for index in range(most):

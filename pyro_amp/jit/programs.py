@@ -132,7 +132,7 @@ class Programs(Generic[Result]):
         return Finished(call.result)
 
     def _record_at_once(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
-        """As `_record`; but if `call` may be unlike later ones, it stands, and the next is tried."""
+        """As `_record`; but if `call` may be unlike later ones, it stands and the next is tried."""
         if not (call.is_setting_up or call.refusal):
             with suppress(CompileError):  # A trusted library may have set itself up unseen.
                 return self._record(args, call, account)

@@ -17,7 +17,7 @@ from pyro_amp._internal.rows import Rows
 from pyro_amp.optim import clipping, row_wise
 from pyro_amp.optim.huge_pages import use_huge_pages
 from pyro_amp.optim.kernels import StepCounts
-from pyro_amp.optim.rules import RULES, SWITCHES
+from pyro_amp.optim.rules import RULES, SWITCHES, ParamGroup
 from pyro_amp.optim.state import OptimObj, optimizer_of
 
 _STEPS_AHEAD = 256  # Coefficients are worked out for so many steps at once.
@@ -130,20 +130,31 @@ class GraphUpdate:
 
     def coefficients(self, count: int) -> Tensor:
         if self._taken + count > self._table_end:
-            ahead = np.arange(max(count, _STEPS_AHEAD)) + (self._taken + 1.0)
-            tables = [
-                self._rules[i].table(self._groups[i], self._first_steps[i] + ahead)
-                for i in dict.fromkeys(self._leaders)
-            ]
-            self._table = np.hstack(tables)
+            self._table = self._table_of(max(count, _STEPS_AHEAD), self._groups)
             self._row = self._table[:1].copy()
             self._row_as_tensor = torch.from_numpy(self._row)
-            self._table_start, self._table_end = self._taken, self._taken + len(ahead)
+            self._table_start, self._table_end = self._taken, self._taken + len(self._table)
         row = self._taken - self._table_start
         if count > 1:
             return torch.from_numpy(self._table[row : row + count])
         self._row[0] = self._table[row]  # Cheaper than a new tensor for each step.
         return self._row_as_tensor
+
+    def table(self, count: int, groups: Mapping[Optimizer, ParamGroup]) -> np.ndarray | None:
+        """The next coefficients for other options, in which a number may be an array of `count`.
+
+        None unless the parameters that share coefficients are given one and the same group.
+        """
+        given = [groups[optimizer] for optimizer in self._optimizers]
+        is_shared = all(group is given[leader] for group, leader in zip(given, self._leaders))
+        return self._table_of(count, given) if is_shared else None
+
+    def _table_of(self, count: int, groups: list[ParamGroup]) -> np.ndarray:
+        ahead = np.arange(count) + (self._taken + 1.0)
+        leaders = dict.fromkeys(self._leaders)
+        return np.hstack(
+            [self._rules[i].table(groups[i], self._first_steps[i] + ahead) for i in leaders]
+        )
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], coefficients: Tensor) -> None:
         """`outputs` are the loss, the gradients, and the rows of those that have a dimension."""

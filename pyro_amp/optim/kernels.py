@@ -17,7 +17,6 @@ from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal.finite import one
 from pyro_amp.optim.rules import ParamGroup
 
-
 _COUNT_DTYPES = torch.float32, torch.float64
 
 

@@ -5,9 +5,12 @@ from typing import Any
 
 import pyro.optim
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from pyro_amp.optim.amp_optim import AmpOptim, OptimArgs
 from pyro_amp.optim.arguments import check_constructor_keys
+from pyro_amp.optim.graph_update import RecordedStep
+from pyro_amp.optim.scheduled_update import ScheduledUpdate
 from pyro_amp.optim.skips import MAX_CONSECUTIVE_SKIPS
 from pyro_amp.optim.state import OptimObj
 
@@ -54,7 +57,22 @@ class PyroLRScheduler(AmpOptim, pyro.optim.PyroLRScheduler):
 
     def step(self, *args: Any, **kwargs: Any) -> None:
         """Advance every parameter's schedule. Takes what the torch scheduler's `step` takes."""
-        detached = [entry.optim_obj for entry in self.registry.detached.values()]
-        for scheduler in [*self.optim_objs.values(), *detached]:
+        for scheduler in self._schedulers():
             scheduler.step(*args, **kwargs)
         self.registry.defer_schedule_step(args, kwargs)
+
+    def scheduled_update(self, step: RecordedStep) -> ScheduledUpdate | None:
+        """As `graph_update`, for a caller that wants a `step()` between the steps of a block."""
+        if (update := self.graph_update(step)) is None:
+            return None
+        return ScheduledUpdate(update, self._schedulers())
+
+    @property
+    def can_be_stepped_ahead(self) -> bool:
+        """Whether `step` does nothing but step the schedulers that exist."""
+        is_ours = getattr(self.step, "__func__", None) is PyroLRScheduler.step
+        return is_ours and not self.registry.waiting
+
+    def _schedulers(self) -> list[LRScheduler]:
+        detached = [entry.optim_obj for entry in self.registry.detached.values()]
+        return [*self.optim_objs.values(), *detached]  # type: ignore[list-item]

@@ -38,7 +38,10 @@ class Rule(ABC, Generic[Coefficients]):
 
     @abstractmethod
     def numbers(self, group: ParamGroup, steps: np.ndarray) -> dict[str, float | np.ndarray]:
-        """The value of each coefficient: one for all of `steps`, or one for each."""
+        """The value of each coefficient: one for all of `steps`, or one for each.
+
+        An option in `group` may likewise be an array.
+        """
 
     @abstractmethod
     def for_rows(self, group: ParamGroup, c: Coefficients, ages: Tensor) -> Coefficients:
@@ -92,8 +95,9 @@ class AdamRule(Rule[AdamCoefficients]):
     def numbers(self, group: ParamGroup, steps: np.ndarray) -> dict[str, float | np.ndarray]:
         rate, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
         size, root = 1 / (1 - beta1**steps), np.sqrt(1 - beta2**steps)
-        if self._is_clipped:
+        if self._is_clipped and group["lrd"] != 1:
             rate = np.cumprod([rate, *[group["lrd"]] * len(steps)])[1:]
+        if self._is_clipped:
             size, root = size * root, 1.0
         return {
             "step_size": rate * size,

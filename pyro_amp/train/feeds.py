@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pyro_amp.jit import Feed
 
 
-def arguments_at(step: int, args: tuple, kwargs: Mapping) -> tuple[tuple, Mapping]:
-    """Those of one step of the block, with each `Feed` replaced by its value there."""
-    values = [x.values[step] if type(x) is Feed else x for x in (*args, *kwargs.values())]
+def first_arguments(args: tuple, kwargs: Mapping) -> tuple[tuple, Mapping]:
+    """Those of the block's first step, with each `Feed` replaced by its value there."""
+    values = [x.first if type(x) is Feed else x for x in (*args, *kwargs.values())]
     return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))

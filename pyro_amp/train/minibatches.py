@@ -64,26 +64,65 @@ class Minibatches:
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         return self.epoch()
 
-    def epoch(self, skip: int = 0) -> Iterator[tuple[Tensor, ...]]:
+    def epoch(self, skip: int = 0) -> "Epoch":
         """A new epoch, less its first `skip` batches."""
         # Pyro does not reorder local parameters for a subsample that has all of a plate's rows.
         if not self.shuffle or self.batch_size >= self._size:
-            return self._batches(np.asarray, skip)
+            return Epoch(self, np.asarray, skip)
         seed = torch.randint(2**62, (), device="cpu")
         self.group.copy_from_first(seed)
-        return self._batches(_shuffled(self._size, int(seed)), skip)
+        return Epoch(self, _shuffled(self._size, int(seed)), skip)
 
-    def _batches(self, order: Callable, skip: int) -> Iterator[tuple[Tensor, ...]]:
-        rank, ranks, batch_size = self.group.rank, self.group.size, self.batch_size
-        devices = [data.device if isinstance(data, Tensor) else "cpu" for data in self.tensors]
-        end, block = math.ceil(self._size / ranks), batch_size * -(-ROWS_AT_ONCE // batch_size)
-        for start in range(skip * batch_size, end, block):
+
+class Epoch:
+    """An iterator over one epoch's batches, which can also give several at once.
+
+    Args:
+        order: A function from places in the epoch to rows.
+        taken: How many batches have been given. Raise it to pass over some.
+    """
+
+    def __init__(self, loader: Minibatches, order: Callable, taken: int) -> None:
+        self.taken = taken
+        self._tensors, self._batch_size, self._order = loader.tensors, loader.batch_size, order
+        self._rank, self._ranks = loader.group.rank, loader.group.size
+        self._size = loader.tensors[0].shape[0]
+        self._end = math.ceil(self._size / self._ranks)
+        self._devices = [d.device if isinstance(d, Tensor) else "cpu" for d in loader.tensors]
+        self._known = range(0)  # The places whose rows have been worked out,
+        self._rows: dict[torch.device | str, Tensor] = {}  # and those rows, on each device.
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Tensor, ...]:
+        if (start := self.taken * self._batch_size) >= self._end:
+            raise StopIteration
+        rows = self._rows_at(start, self._batch_size)
+        self.taken += 1
+        return rows[0].clone(), *map(_gather, self._tensors, rows)
+
+    def stacked(self, most: int) -> tuple[Tensor, ...]:
+        """The last batch and up to `most - 1` more of its size, along a new first dimension."""
+        start = (self.taken - 1) * self._batch_size
+        size = min(self._batch_size, self._end - start)
+        count = min(most, (self._known.stop - start) // size)
+        rows = self._rows_at(start, count * size)
+        parts = rows[0], *map(_gather, self._tensors, rows)
+        return tuple(part.view(count, size, *part.shape[1:]) for part in parts)
+
+    def _rows_at(self, start: int, count: int) -> list[Tensor]:
+        """Up to `count` rows from this place on, for each tensor on its device."""
+        if start not in self._known:
+            length = self._batch_size * math.ceil(ROWS_AT_ONCE / self._batch_size)
+            self._known = range(start, min(start + length, self._end))
             # Wrapping around gives all ranks equally many rows.
-            places = (rank + ranks * np.arange(start, min(start + block, end))) % self._size
-            ahead = torch.from_numpy(order(places))
-            split = {device: ahead.to(device).split(batch_size) for device in set(devices)}
-            for rows in zip(*(split[device] for device in devices)):
-                yield rows[0].clone(), *map(_gather, self.tensors, rows)
+            places = (self._rank + self._ranks * np.arange(start, self._known.stop)) % self._size
+            rows = torch.from_numpy(self._order(places))
+            self._rows = {device: rows.to(device) for device in set(self._devices)}
+        first = start - self._known.start
+        parts = {device: rows[first : first + count] for device, rows in self._rows.items()}
+        return [parts[device] for device in self._devices]
 
 
 def _shuffled(size: int, seed: int) -> Callable[[np.ndarray], np.ndarray]:

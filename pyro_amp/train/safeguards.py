@@ -12,7 +12,6 @@ from pyro_amp._internal._upstream import stored_params
 from pyro_amp._internal.warnings import warn
 from pyro_amp.objectives.faults import first_fault
 from pyro_amp.objectives.result import Outcome, StepResult
-from pyro_amp.train.feeds import arguments_at
 from pyro_amp.train.state import RunState
 
 _MATRIX_REFUSAL = re.compile(
@@ -30,28 +29,23 @@ class Safeguards:
     def __init__(self, state: RunState, evaluate: Callable[[tuple, Mapping], object]) -> None:
         self.loss_filter: Callable[[float], bool] | None = None
         self._state, self._evaluate = state, evaluate
-        self._last_attempt: tuple[tuple, Mapping, dict[str, Tensor]] | None = (
-            None  # With its noise.
-        )
+        # The last step's arguments, and its noise.
+        self._last_attempt: tuple[tuple, Mapping, dict[str, Tensor]] | None = None
         self._bad_matrix: str | None = None  # What its error said, if it was of that kind.
         self._named: set[str] = set()
 
-    def attempt(
-        self,
-        gradients: Callable[..., StepResult],
-        args: tuple,
-        kwargs: Mapping,
-        whole_steps: int = 0,
-    ) -> StepResult:
-        """Call `gradients`. A NaN or a bad matrix that raises makes the step an invalid one."""
+    def begin(self, args: tuple, kwargs: Mapping) -> None:
+        """Note how a step starts, so that it can be run again to find a fault."""
         self._last_attempt, self._bad_matrix = (args, kwargs, random_state.torch_state()), None
-        try:  # A loss that may be refused must be seen before its update.
-            return gradients(args, kwargs, whole_steps=0 if self.loss_filter else whole_steps)
-        except (ValueError, RuntimeError) as error:
-            self._bad_matrix = _bad_matrix(error)
-            params = self._state.params or dict(stored_params())
-            if not params or self._state.undo_load or self.find_fault() is None:
-                raise
+
+    def as_invalid_step(self, error: Exception) -> StepResult | None:
+        """A result in place of an error that a NaN or a bad matrix has caused; else None."""
+        if not isinstance(error, ValueError | RuntimeError):
+            return None
+        self._bad_matrix = _bad_matrix(error)
+        params = self._state.params or dict(stored_params())
+        if not params or self._state.undo_load or self.find_fault() is None:
+            return None
         return StepResult([math.nan], params, Outcome.INVALID)
 
     def accepts(self, loss: float) -> bool:
@@ -62,7 +56,7 @@ class Safeguards:
         if self._last_attempt is None:
             return None
         args, kwargs, noise = self._last_attempt
-        fault = first_fault(lambda: self._evaluate(*arguments_at(0, args, kwargs)), noise)
+        fault = first_fault(lambda: self._evaluate(args, kwargs), noise)
         return fault or self._bad_matrix
 
     def name_fault(self) -> None:

@@ -17,21 +17,35 @@ from pyro_amp._internal.files import StrPath, plain, save_atomically
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.params import ParamCollector, run_pair
 from pyro_amp._internal.sandbox import Sandbox
+from pyro_amp.jit import Effect
 from pyro_amp.objectives.elbo import AmpELBO
-from pyro_amp.objectives.passes import as_floats
+from pyro_amp.objectives.passes import LossCall, as_floats
 from pyro_amp.objectives.picks import RowPicks
 from pyro_amp.objectives.result import Outcome, StepResult
+from pyro_amp.objectives.separate import Pass
 from pyro_amp.optim.amp_optim import ALONE, AmpOptim, Peers
 from pyro_amp.optim.state import has_momentum
 from pyro_amp.train.checkpoint import format as file_format
 from pyro_amp.train.checkpoint.values import has_extra_state
 from pyro_amp.train.chunks import ChunkSum
-from pyro_amp.train.feeds import arguments_at
+from pyro_amp.train.feeds import first_arguments
 from pyro_amp.train.group import Group
 from pyro_amp.train.safeguards import Safeguards
 from pyro_amp.train.state import RunState
 
 _NOTHING = nullcontext()
+
+
+class BlockPlan(NamedTuple):
+    """What `Stepper.run` is asked to do."""
+
+    most: int = 1  # Steps.
+    # Gives the update for a recorded step, in place of the optimizer's `graph_update`.
+    update_for: Callable[[Pass], Effect | None] | None = None
+    has_news: bool = True  # Whether this rank has something to tell the others after the step.
+
+
+ONE_STEP = BlockPlan()
 
 
 class Steps(NamedTuple):
@@ -59,59 +73,59 @@ class Stepper:
         is_ours = getattr(type(state.elbo), "loss_and_grads", None) is AmpELBO.loss_and_grads
         self._our_loss_and_grads = self.parts.loss_and_grads if is_ours else None
 
-    def run(self, args: tuple, kwargs: Mapping, most: int = 1, has_news: bool = True) -> Steps:
-        """Take from one to `most` steps. More than one are taken only inside a compiled graph.
+    def run(self, args: tuple, kwargs: Mapping, plan: BlockPlan = ONE_STEP) -> Steps:
+        """Take from one to `plan.most` steps. More than one are taken only in a compiled graph.
 
-        Args:
-            args, kwargs: The model's. If `most` is above 1, any of them may be a `Feed`.
-            has_news: Whether this rank has something to tell the others after the step.
+        `args` and `kwargs` are the model's. For more than one step, any of them may be a `Feed`.
         """
+        state, safeguards, most = self.state, self.safeguards, plan.most
+        first = first_arguments(args, kwargs) if most > 1 else (args, kwargs)
+        if safeguards is not None:
+            safeguards.begin(*first)
         try:
-            if self.safeguards is None:
-                result = self.gradients(args, kwargs, whole_steps=most)
+            call, optim = self._loss_call(*first), self.parts.optim
+            must_see_loss = safeguards is not None and safeguards.loss_filter is not None
+            if call is None or must_see_loss or not isinstance(optim, AmpOptim):
+                result = self.gradients(*first)
             else:
-                result = self.safeguards.attempt(self.gradients, args, kwargs, whole_steps=most)
+                update_for = plan.update_for or optim.graph_update
+                upcoming = call._replace(args=args, kwargs=dict(kwargs)) if most > 1 else None
+                with state.restoration or _NOTHING:
+                    result = call.elbo.objective.step(call, None, update_for, most, upcoming)
         except Exception as error:
-            return Steps([], error)
-        if result.outcome is not Outcome.UPDATED:
+            if safeguards is None or (invalid := safeguards.as_invalid_step(error)) is None:
+                return Steps([], error)
+            result = invalid
+        if result.outcome is Outcome.UPDATED:
+            state.params = result.params
+            state.steps_taken += len(result.losses)
+            optim.skips.accept()
+        else:
             self.apply(result)
-            return Steps(result.losses)
-        state = self.state
-        state.params = result.params
-        state.steps_taken += len(result.losses)
-        self.parts.optim.skips.accept()
         return Steps(result.losses)
 
-    def gradients(
-        self, args: tuple, kwargs: Mapping, plate: str | None = None, whole_steps: int = 0
-    ) -> StepResult:
-        """Add the gradients of one step to `.grad`.
+    def gradients(self, args: tuple, kwargs: Mapping, plate: str | None = None) -> StepResult:
+        """Add the gradients of one step to `.grad`. The result is to have the rows of `plate`."""
+        call = self._loss_call(args, kwargs)
+        with self.state.restoration or _NOTHING:
+            if call is None:
+                return self._foreign_gradients(args, kwargs)
+            return call.elbo.objective.step(call, plate)
 
-        Args:
-            plate: One whose rows the result is to have.
-            whole_steps: A compiled graph may instead take up to so many steps, with their updates.
-        """
-        state, parts, given = self.state, self.parts, (args, kwargs)
-        if whole_steps > 1:
-            args, kwargs = arguments_at(0, args, kwargs)
+    def _loss_call(self, args: tuple, kwargs: Mapping) -> LossCall | None:
+        """Finish any load, and describe the step to our loss. None if the loss is another's."""
+        state, parts = self.state, self.parts
         if state.needs_settling:
             self.settle(args, kwargs)
-        (model, guide), optim, elbo = self.functions(), parts.optim, state.elbo
-        by_rows = getattr(optim, "row_wise", False) and self._can_pick_rows()
-        with state.restoration or _NOTHING:
-            is_ours = parts.loss_and_grads is self._our_loss_and_grads
-            if not (is_ours and isinstance(elbo, AmpELBO)):
-                return self._foreign_gradients(args, kwargs, by_rows)
-            call = elbo.call_type(elbo, model, guide, args, dict(kwargs), by_rows)
-            if not (whole_steps and isinstance(optim, AmpOptim)):
-                return elbo.objective.step(call, plate)
-            upcoming = None
-            if whole_steps > 1:
-                upcoming = call._replace(args=given[0], kwargs=dict(given[1]))
-            return elbo.objective.step(call, plate, optim.graph_update, whole_steps, upcoming)
+        elbo = state.elbo
+        if parts.loss_and_grads is not self._our_loss_and_grads or not isinstance(elbo, AmpELBO):
+            return None
+        by_rows = getattr(parts.optim, "row_wise", False) and self._can_pick_rows()
+        return elbo.call_type(elbo, *self.functions(), args, dict(kwargs), by_rows)
 
-    def _foreign_gradients(self, args: tuple, kwargs: Mapping, by_rows: bool) -> StepResult:
+    def _foreign_gradients(self, args: tuple, kwargs: Mapping) -> StepResult:
         """Those of a loss that is not ours."""
+        by_rows = getattr(self.parts.optim, "row_wise", False) and self._can_pick_rows()
         picks = RowPicks()
         with ParamCollector() as seen, picks if by_rows else _NOTHING:
             loss = self.parts.loss_and_grads(*self.functions(), *args, **kwargs)
@@ -183,10 +197,8 @@ class Stepper:
 
     def check(self, args: tuple, kwargs: Mapping) -> None:
         """Compare a compiled step with an eager one, and change nothing."""
-        if isinstance(elbo := self.state.elbo, AmpELBO):
-            by_rows = getattr(self.parts.optim, "row_wise", False) and self._can_pick_rows()
-            call = elbo.call_type(elbo, *self.functions(), args, dict(kwargs), by_rows)
-            elbo.objective.check(call)
+        if (call := self._loss_call(args, kwargs)) is not None:
+            call.elbo.objective.check(call)
 
     def functions(self) -> tuple[Callable, Callable]:
         """The model and guide as the loss should see them."""

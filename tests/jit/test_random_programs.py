@@ -213,7 +213,7 @@ EDITS = [
     "os.environ['RANDOM_PROGRAM'] = os.environ['RANDOM_PROGRAM_TOO'] = '{v}'",
     "frame.loc[0, 'v'] = {v}; path.write_text('{v}')",
     "other = tensor if other is not tensor else tensor.clone()",
-    "log.setLevel(logging.INFO if log.level > logging.INFO else logging.WARNING); log._cache.clear()",
+    "log.setLevel(logging.INFO + logging.WARNING - log.level); log._cache.clear()",
     "dist.Binomial.approx_log_prob_tol = 10 * {v}",
     "dist.Laplace.log_prob = lambda self, value: -{v} * (value - self.loc).abs()",
     "len = lambda sized: 3",

@@ -10,7 +10,7 @@ from pyro import poutine
 from pyro.infer import Trace_ELBO
 
 from benchmarks import workloads
-from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning, materialize, optim
+from pyro_amp import SVI, AmpTraceELBO, Minibatches, PyroAmpWarning, materialize, optim
 from pyro_amp.jit import tiers
 from pyro_amp.optim.batches import Plan
 from pyro_amp.train.stepper import Stepper
@@ -154,3 +154,96 @@ def test_changes_to_the_optimizer_take_effect(c_backend):
         runs.append([losses, *(svi.fit(3, args, progress=False) for _ in changes(svi)), values()])
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
     assert svi.report.compile_status.backend == "c"
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """The number of steps in each call of `Stepper.run`."""
+
+    def run(stepper, *args):
+        steps = original(stepper, *args)
+        sizes.append(len(steps.losses))
+        return steps
+
+    sizes, original = [], Stepper.run
+    monkeypatch.setattr(Stepper, "run", run)
+    return sizes
+
+
+SCHEDULERS = {
+    "CosineAnnealingLR": {"T_max": 70},
+    "CosineAnnealingWarmRestarts": {"T_0": 7, "T_mult": 2},
+    "MultiStepLR": {"milestones": [30, 90]},
+    "ExponentialLR": {"gamma": 0.98},
+    "OneCycleLR": {"max_lr": 0.005, "total_steps": 120, "base_momentum": 0.0},
+    "LambdaLR": {"lr_lambda": lambda step: 0.5 + torch.rand(()).item()},
+}
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_inside_blocks_is_that_of_single_steps(name, optimizer, c_backend, blocks):
+    def make(library):
+        rates = lambda name: {"lr": 0.004 if "locs" in name else 0.001}  # noqa: E731
+        options = {"optimizer": optimizer, "optim_args": rates, **SCHEDULERS[name]}
+        return getattr(library, name)(options)
+
+    def by_hand(svi, args):
+        return [(svi.step(*args), svi.optim.step())[0] for _ in range(120)], values()
+
+    def schedules(svi):
+        states = svi.optim.get_state().items()
+        return {k: repr([s["scheduler"], s["optimizer"]["param_groups"]]) for k, s in states}
+
+    stock = by_hand(*schools(make(pyro.optim), Trace_ELBO(), pyro.infer.SVI))
+    single, args = schools(make(optim))
+    expected, expected_schedules = by_hand(single, args), schedules(single)
+    svi, args = schools(make(optim))
+    found = svi.fit(120, args, scheduler_interval="step", progress=False), values()
+    assert_identical(found, expected)
+    assert schedules(svi) == expected_schedules
+    if name != "LambdaLR":  # Its function might do anything, so it is called in its turn.
+        torch.testing.assert_close(found, stock, rtol=1e-3, atol=1e-4)
+    assert svi.report.compile_status.compiled and (max(blocks) > 5) is (name != "LambdaLR")
+
+
+def test_a_scheduler_raises_past_its_end_after_the_same_step(c_backend):
+    options = {"optimizer": torch.optim.Adam, "optim_args": {}, "max_lr": 0.1, "total_steps": 50}
+    svi, args = schools(optim.OneCycleLR(options))
+    with pytest.raises(ValueError, match="total steps"):
+        svi.fit(80, args, scheduler_interval="step", progress=False)
+    assert svi.steps_taken == 51 and svi.report.compile_status.compiled
+
+
+@pytest.mark.filterwarnings("ignore::pyro_amp.PyroAmpWarning")
+@pytest.mark.parametrize("form", [lambda x: x, torch.Tensor.numpy, torch.Tensor.to_sparse_csr])
+@pytest.mark.parametrize("has_a_bad_row", [False, True])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_minibatches_inside_blocks_are_those_of_single_steps(
+    form, has_a_bad_row, c_backend, blocks, tmp_path
+):
+    def model(rows, x, y):
+        weight = pyro.sample("weight", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        with pyro.plate("rows", 203, subsample=rows):
+            pyro.sample("y", dist.Normal(x @ weight + offsets[rows], 1.0), obs=y)
+
+    def start():
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        options = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.05}, "gamma": 0.99}
+        guide = pyro.infer.autoguide.AutoNormal(model)
+        return SVI(model, guide, optim.ExponentialLR(options), AmpTraceELBO(compile="strict"))
+
+    def fit(steps, **options):
+        losses = start().fit(steps, loader=loader, scheduler_interval="step", **options)
+        return torch.tensor(losses).nan_to_num(), values(), torch.rand(())
+
+    x, y, offsets = torch.randn(203, 3), torch.randn(203), torch.randn(203)
+    y[77] = math.nan if has_a_bad_row else 0.0
+    loader = Minibatches(form(x), y, batch_size=5)
+    expected = fit(130, callback=lambda step, loss: None)
+    assert max(blocks) == 1
+    assert_identical(fit(130), expected)
+    assert max(blocks) > 5
+    fit(57, checkpoint=tmp_path / "run")
+    assert_identical(fit(130, checkpoint=tmp_path / "run"), expected)

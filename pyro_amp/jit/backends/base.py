@@ -33,7 +33,8 @@ class Executable(ABC):
         inputs, numbers = list(inputs), []
         for index in range(count):
             for position, feed in feeds.items():
-                inputs[position] = feed[index]
+                # A copy is aligned as a single run's is, and torch's products round by that.
+                inputs[position] = feed[index].clone()
             start = random_state.torch_state()
             flags, outputs = self.run(inputs)
             if flags:

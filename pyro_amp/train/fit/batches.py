@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -13,11 +13,13 @@ from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp._internal.python_state import GENERATORS
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
+from pyro_amp.jit import Feed
 from pyro_amp.train.fit.sketch import differences, sketch_data
 from pyro_amp.train.group import Group
-from pyro_amp.train.minibatches import Minibatches
+from pyro_amp.train.minibatches import Epoch, Minibatches
 
 _END = object()
+_MOST_BYTES_AHEAD = 2**22
 
 
 class Batches:
@@ -131,6 +133,28 @@ class Batches:
             "The loader gave no batches. It must be one that can be gone through again, "
             "such as a DataLoader or a list, and not a spent generator."
         )
+
+    @property
+    def can_feed_blocks(self) -> bool:
+        return self._can_skip
+
+    def as_feeds(self, batch: tuple[Tensor, ...]) -> tuple[Feed, ...]:
+        """For the batch that `next` has just given, feeds that go on with those after it."""
+        epoch = cast(Epoch, self._iterator)
+        most = max(_MOST_BYTES_AHEAD // sum(part.nbytes for part in batch), 1)
+        stacks: list[Tensor] = []
+
+        def upcoming(position: int, count: int) -> Tensor:
+            stacks[:] = stacks or epoch.stacked(min(count, most))  # One gather serves all parts.
+            return stacks[position]
+
+        return tuple(Feed(part, partial(upcoming, i)) for i, part in enumerate(batch))
+
+    def advance(self, count: int) -> tuple:
+        """Go past `count` batches that the feeds gave after their first, and give the last."""
+        cast(Epoch, self._iterator).taken += count - 1
+        self._taken += count - 1
+        return self.next()
 
     def take_back(self) -> None:
         """Make the position what it was before the last `next`, which no step has used."""

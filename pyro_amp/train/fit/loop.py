@@ -17,7 +17,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import Feed
 from pyro_amp.train.chunks import explaining_empty_data
-from pyro_amp.train.feeds import arguments_at
+from pyro_amp.train.feeds import first_arguments
 from pyro_amp.train.fit.batches import Batches
 from pyro_amp.train.fit.checkpointing import Checkpoint
 from pyro_amp.train.fit.convergence import Convergence
@@ -29,7 +29,7 @@ from pyro_amp.train.fit.schedules import RateSchedule, Schedules
 from pyro_amp.train.fit.signals import DEFERRED, DeferredSignals
 from pyro_amp.train.fit.validation import Validation
 from pyro_amp.train.safeguards import Safeguards
-from pyro_amp.train.stepper import Stepper, Steps
+from pyro_amp.train.stepper import BlockPlan, Stepper, Steps
 
 _SECONDS_PER_BLOCK = 0.1  # So that the bar and Ctrl-C stay lively.
 
@@ -54,7 +54,7 @@ class Fit:
         self._checkpoint = None if path is None else Checkpoint(path, stepper, options)
         runs_user_code = is_wrapped or options.callback is not None
         self._rates = RateSchedule(stepper, self.report, options.scheduler_interval, runs_user_code)
-        needs_each_step = is_wrapped or self._batches or options.scheduler_interval
+        needs_each_step = is_wrapped or (self._batches and not self._batches.can_feed_blocks)
         self._longest_block = 1 if needs_each_step or stepper.group.size > 1 else math.inf
         self._lively_block = 1
         self._recovery: Recovery | None = None
@@ -186,14 +186,19 @@ class Fit:
         jump = self._schedules.steps_before_jump(most) if recovery and values else None
         most = min([jump or most, *map(len, values.values())])
         before = Sandbox(buffers=None, modules=self._modules_with_buffers) if may_save else None
-        self._args = self._next_batch() + tuple(options.args)
+        batch = self._next_batch()
+        self._args = (*batch, *options.args)
+        if self._batches and most > 1:
+            batch = self._batches.as_feeds(batch)
         self._safeguards.loss_filter = recovery.loss_filter if recovery else None
         stepper.expect(options.num_steps - self.report.steps)
         self._scheduled = {name: column[0] for name, column in values.items()}
-        scheduled = {name: Feed(column) for name, column in values.items()}
+        scheduled = {name: _as_feed(column) for name, column in values.items()}
         start = time.perf_counter()
         try:
-            steps = self._run_steps({**options.kwargs, **scheduled}, most, signals)
+            steps = self._run_steps(
+                (*batch, *options.args), {**options.kwargs, **scheduled}, most, signals
+            )
         except Exception as error:  # From the update, such as too many skips in a row.
             if recovery and recovery.recover_from(error, self._last_step()):
                 return None
@@ -208,6 +213,8 @@ class Fit:
                 before.roll_back()
                 self._save()
             raise steps.error
+        if self._batches and len(losses) > 1:
+            self._args = (*self._batches.advance(len(losses) - 1), *options.args)
         self._scheduled = self._schedules.use(len(losses))
         self.report.losses += losses
         if recovery and len(losses) == jump:
@@ -217,14 +224,18 @@ class Fit:
         self._rates.after_steps(self._batches)
         return steps
 
-    def _run_steps(self, kwargs: Mapping, most: int, signals: DeferredSignals) -> Steps:
+    def _run_steps(
+        self, args: tuple, kwargs: Mapping, most: int, signals: DeferredSignals
+    ) -> Steps:
         """Have the stepper take them, and name the site at fault if one is not finite."""
-        stepper, args, safeguards = self._stepper, self._args, self._safeguards
+        stepper, safeguards = self._stepper, self._safeguards
         if most == 1:
-            args, kwargs = arguments_at(0, args, kwargs)
+            args, kwargs = first_arguments(args, kwargs)
         try:
             if self._own_step is None:
-                steps = stepper.run(args, kwargs, most, self._will_have_news(signals))
+                update_for = self._rates.update_for() if most > 1 else None
+                plan = BlockPlan(most, update_for, self._will_have_news(signals))
+                steps = stepper.run(args, kwargs, plan)
             else:
                 steps = _by_own_step(self._own_step, stepper, args, kwargs)
         except FloatingPointError as error:
@@ -248,7 +259,8 @@ class Fit:
         """How many steps may pass before Python is needed."""
         options, done = self._options, self.report.steps
         most = min(self._longest_block, self._lively_block, options.num_steps - done)
-        if most == 1 or (self._recovery and self._recovery.loss_filter):
+        is_filtered = self._recovery and self._recovery.loss_filter
+        if most == 1 or is_filtered or self._rates.needs_each_step:
             return 1
         if options.callback is not None:
             every = options.callback_every
@@ -364,6 +376,10 @@ class Fit:
         if self._checkpoint is not None and self.report.steps > self._resumed_at:
             progress = {**self._progress(), "unfinished": self._unfinished}
             self._checkpoint.save(progress, self._repeatable_arguments(), is_last)
+
+
+def _as_feed(values: list) -> Feed:
+    return Feed(values[0], lambda count: values[:count])
 
 
 def _by_own_step(

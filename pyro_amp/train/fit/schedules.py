@@ -114,7 +114,18 @@ class RateSchedule:
         self._checks_at_once = not runs_user_code  # Nobody else could step it during the run.
         self.memory = SimpleNamespace(epochs=0, start=0)  # Those stepped, and where they ended.
 
+    @property
+    def needs_each_step(self) -> bool:
+        """Whether the scheduler is due after every step, and cannot be stepped inside a block."""
+        optim = self._stepper.parts.optim
+        return self._interval == "step" and not getattr(optim, "can_be_stepped_ahead", False)
+
+    def update_for(self) -> Callable | None:
+        """What gives a block's update, if that must step the scheduler between its steps."""
+        return self._stepper.parts.optim.scheduled_update if self._interval == "step" else None
+
     def after_steps(self, batches: Batches | None) -> None:
+        """Step the scheduler, if it is due after a block's last step."""
         if self._interval == "step" and not self._stepper.state.skips.last_was_skipped:
             self._step(self._report.losses[-1:])
         elif self._must_check and self._checks_at_once:

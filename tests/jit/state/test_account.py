@@ -1,4 +1,4 @@
-"""All that a step reads and does is guarded or repeated; or else the step is marked, and is eager."""
+"""All that a step reads and does is guarded or repeated; or the step is marked, and eager."""
 
 import bdb
 import cProfile
@@ -282,9 +282,10 @@ def test_an_object_left_behind_is_never_stale(kind):
             observe(1.0)
 
         last, traced = types.SimpleNamespace(), poutine.trace(lambda: observe(1.0))
+        svi = make(model if kind == "distribution" else traced)
         if kind == "distribution":
-            return lambda _, svi=make(model): (svi.step(), last.fn.mean)
-        return lambda _, svi=make(traced): (svi.step(), traced.trace.nodes["x"]["fn"].mean.clone())
+            return lambda _: (svi.step(), last.fn.mean)
+        return lambda _: (svi.step(), traced.trace.nodes["x"]["fn"].mean.clone())
 
     with pytest.warns(PyroAmpWarning, match="cannot renew"):
         assert follows_stock(program, compile=True).fully_understood is False
