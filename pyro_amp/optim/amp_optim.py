@@ -183,10 +183,12 @@ class AmpOptim(PyroOptim):
     def graph_update(self, step: RecordedStep) -> GraphUpdate | None:
         """The update to run inside this compiled step, or None if it must be made afterwards."""
         joined = self._joined
-        if joined is None or joined.step is not step or not joined.update.is_current():
+        update = joined.update if joined is not None and joined.step is step else None
+        if not (update and update.has_current_options() and update.counts.follow(update.counters)):
             if (joined := self._join(step)) is None:
                 return None
             self._joined = joined
+        assert joined is not None
         for param in joined.params:
             if param.grad is not None:  # It must be added to first.
                 return None

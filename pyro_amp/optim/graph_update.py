@@ -88,8 +88,8 @@ class GraphUpdate:
         switches = [[bool(group.get(name)) for name in SWITCHES] for group in self._groups]
         self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
 
-        self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
-        self._counts = StepCounts()
+        self.counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
+        self.counts = StepCounts()
         self._group_lists = [optimizer.param_groups for optimizer in optimizers]
         self._live_groups = list(map(_first, self._group_lists))
         tables: list[dict] = [
@@ -101,7 +101,7 @@ class GraphUpdate:
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
         self._known_versions = self._versions().tobytes()
-        self._known_counts = self._counts.read(self._counters)
+        self.counts.follow(self.counters)
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
@@ -120,11 +120,10 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def is_current(self) -> bool:
-        """False once a scheduler, a user or `load` has changed the optimizers."""
+    def has_current_options(self) -> bool:
+        """False once a scheduler, a user or `load` has changed the optimizers' dicts."""
         return (
             self._versions().tobytes() == self._known_versions
-            and self._counts.read(self._counters) == self._known_counts
             and [*map(_first, self._group_lists)] == self._live_groups
         )
 
@@ -183,7 +182,7 @@ class GraphUpdate:
 
     def advance(self, count: int) -> None:
         self._taken += count
-        self._known_counts = self._counts.advance(self._counters, count)
+        self.counts.advance(self.counters, count)
         for index in self._clipped_adams:  # It keeps its count and its decayed rate in Python.
             group = self._groups[index]
             self._states[index]["step"] += count

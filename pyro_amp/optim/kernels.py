@@ -26,24 +26,28 @@ class StepCounts:
     def __init__(self) -> None:
         self._addresses: list[int] = []
         self._cells: list[memoryview] = []
+        self._last: bytes | list[float] | None = None
 
-    def read(self, steps: list[Tensor]) -> bytes | list[float]:
-        """Their values, in some form that can be compared."""
+    def follow(self, steps: list[Tensor]) -> bool:
+        """Get ready to advance these counts, and tell whether they are as they were last seen."""
         # Not identity: sending a tensor to another process moves its memory.
         if (addresses := [*map(Tensor.data_ptr, steps)]) != self._addresses:
             is_plain = all(step.is_cpu and step.dtype in _COUNT_DTYPES for step in steps)
             self._addresses = addresses
             self._cells = [step.numpy().reshape(1).data for step in steps if is_plain]
-        return b"".join(self._cells) if self._cells else [step.item() for step in steps]
+        last = self._last
+        self._last = b"".join(self._cells) if self._cells else [step.item() for step in steps]
+        return self._last == last
 
-    def advance(self, steps: list[Tensor], count: int = 1) -> bytes | list[float]:
-        """Add to those that were last `read`, and give what reading them again would."""
-        if steps and not self._cells:
+    def advance(self, steps: list[Tensor], count: int = 1) -> None:
+        """Add to the counts that were last given to `follow`."""
+        if self._cells:
+            for cell in self._cells:
+                cell[0] += count
+            self._last = b"".join(self._cells)
+        elif steps:
             upstream.foreach_add(steps, one(steps[0].device), alpha=float(count))
-            return self.read(steps)
-        for cell in self._cells:
-            cell[0] += count
-        return b"".join(self._cells) if steps else []
+            self._last = [step.item() for step in steps]
 
 
 FusedKernel = Callable[[ParamGroup, list[Tensor], list[Tensor], list[dict], StepCounts], bool]
@@ -104,7 +108,7 @@ def adam(
     if columns is None:
         return False
     steps = [state["step"] for state in states]
-    counts.read(steps)
+    counts.follow(steps)
     counts.advance(steps)
     if not params[0].is_cpu:  # Counts stay on the host, as in stock checkpoints.
         sent = torch.stack(steps).float()  # CUDA's kernel reads float32, whatever they are.

@@ -115,7 +115,8 @@ def test_a_bad_step_inside_a_block_is_skipped(c_backend):
     torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
-def test_the_back_end_follows_the_steps_asked_for_or_taken():
+def test_the_back_end_follows_the_steps_asked_for_or_taken(monkeypatch):
+    monkeypatch.setattr(tiers, "BACKENDS", [tiers.C._replace(break_even=lambda graph: 800)])
     svi, args = schools(optim.Adam({}), elbo := AmpTraceELBO(compile="strict"))
     svi.fit(20, args, progress=False)
     assert elbo.compile_status.backend == "replay"
