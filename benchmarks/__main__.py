@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import (
     backends,
+    checkpoints,
     chunked,
     compiled,
     convergence,
@@ -28,6 +29,7 @@ from benchmarks.measure import describe_machine
 SECTIONS = {
     "own-loop": default.own_loop,
     "warm-step": default.warm_step,
+    "inside-fit": default.inside_fit,
     "many-fits": default.many_fits,
     "waiting": waiting.speed,
     "cell2location-waiting": waiting.cell2location,
@@ -51,6 +53,7 @@ SECTIONS = {
     "row-wise": row_wise.speed,
     "row-wise-epochs": row_wise.epochs,
     "minibatches": minibatches.speed,
+    "checkpoints": checkpoints.overhead,
     "chunked": chunked.memory,
     "sharded": sharded.speed,
     "gpu-wide-vae": gpu.wide_vae,

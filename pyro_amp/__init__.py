@@ -15,6 +15,7 @@ from pyro_amp.optim import AmpOptim
 from pyro_amp.posterior.predictive import Predictive
 from pyro_amp.posterior.summary import summarize
 from pyro_amp.precision.keep import keep_float32
+from pyro_amp.train.checkpoint.prediction import load
 from pyro_amp.train.minibatches import Minibatches
 from pyro_amp.train.svi import SVI
 
@@ -35,6 +36,7 @@ __all__ = [
     "functional_call",
     "install",
     "keep_float32",
+    "load",
     "materialize",
     "optim",
     "override_params",

@@ -17,7 +17,7 @@ from pyro_amp._internal.rows import Rows
 from pyro_amp.optim import clipping, row_wise
 from pyro_amp.optim.huge_pages import use_huge_pages
 from pyro_amp.optim.kernels import StepCounts
-from pyro_amp.optim.rules import RULES, SWITCHES
+from pyro_amp.optim.rules import RULES, SWITCHES, ParamGroup
 from pyro_amp.optim.state import OptimObj, optimizer_of
 
 _STEPS_AHEAD = 256  # Coefficients are worked out for so many steps at once.
@@ -88,8 +88,8 @@ class GraphUpdate:
         switches = [[bool(group.get(name)) for name in SWITCHES] for group in self._groups]
         self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
 
-        self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
-        self._counts = StepCounts()
+        self.counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
+        self.counts = StepCounts()
         self._group_lists = [optimizer.param_groups for optimizer in optimizers]
         self._live_groups = list(map(_first, self._group_lists))
         tables: list[dict] = [
@@ -101,7 +101,7 @@ class GraphUpdate:
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
         self._known_versions = self._versions().tobytes()
-        self._known_counts = self._counts.read(self._counters)
+        self.counts.follow(self.counters)
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
@@ -120,30 +120,40 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def is_current(self) -> bool:
-        """False once a scheduler, a user or `load` has changed the optimizers."""
+    def has_current_options(self) -> bool:
+        """False once a scheduler, a user or `load` has changed the optimizers' dicts."""
         return (
             self._versions().tobytes() == self._known_versions
-            and self._counts.read(self._counters) == self._known_counts
             and [*map(_first, self._group_lists)] == self._live_groups
         )
 
     def coefficients(self, count: int) -> Tensor:
         if self._taken + count > self._table_end:
-            ahead = np.arange(max(count, _STEPS_AHEAD)) + (self._taken + 1.0)
-            tables = [
-                self._rules[i].table(self._groups[i], self._first_steps[i] + ahead)
-                for i in dict.fromkeys(self._leaders)
-            ]
-            self._table = np.hstack(tables)
+            self._table = self._table_of(max(count, _STEPS_AHEAD), self._groups)
             self._row = self._table[:1].copy()
             self._row_as_tensor = torch.from_numpy(self._row)
-            self._table_start, self._table_end = self._taken, self._taken + len(ahead)
+            self._table_start, self._table_end = self._taken, self._taken + len(self._table)
         row = self._taken - self._table_start
         if count > 1:
             return torch.from_numpy(self._table[row : row + count])
         self._row[0] = self._table[row]  # Cheaper than a new tensor for each step.
         return self._row_as_tensor
+
+    def table(self, count: int, groups: Mapping[Optimizer, ParamGroup]) -> np.ndarray | None:
+        """The next coefficients for other options, in which a number may be an array of `count`.
+
+        None unless the parameters that share coefficients are given one and the same group.
+        """
+        given = [groups[optimizer] for optimizer in self._optimizers]
+        is_shared = all(group is given[leader] for group, leader in zip(given, self._leaders))
+        return self._table_of(count, given) if is_shared else None
+
+    def _table_of(self, count: int, groups: list[ParamGroup]) -> np.ndarray:
+        ahead = np.arange(count) + (self._taken + 1.0)
+        leaders = dict.fromkeys(self._leaders)
+        return np.hstack(
+            [self._rules[i].table(groups[i], self._first_steps[i] + ahead) for i in leaders]
+        )
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], coefficients: Tensor) -> None:
         """`outputs` are the loss, the gradients, and the rows of those that have a dimension."""
@@ -172,7 +182,7 @@ class GraphUpdate:
 
     def advance(self, count: int) -> None:
         self._taken += count
-        self._known_counts = self._counts.advance(self._counters, count)
+        self.counts.advance(self.counters, count)
         for index in self._clipped_adams:  # It keeps its count and its decayed rate in Python.
             group = self._groups[index]
             self._states[index]["step"] += count
