@@ -84,7 +84,7 @@ def cellbender() -> Job:
 def cell2location() -> Job:
     from benchmarks.cell2location_workload import build_model
 
-    model = build_model(spots=500, genes=1000, types=10)
+    model = build_model()
 
     def job():
         model.train(max_epochs=2000, enable_progress_bar=False)

@@ -27,7 +27,7 @@ def admit_to_optim(optim: Any, param: Tensor, make: Callable) -> None:
             made = optim.pt_scheduler_constructor(made, **optim.kwargs)
     optim.optim_objs[param], optim.grad_clip[param] = made, optim._get_grad_clip(param)
     name = pyro.get_param_store().param_name(param)
-    if (state := waiting_state(optim).pop(name, None)) is not None:
+    if (state := waiting_state(optim).pop(name, None)) is not None:  # type: ignore[arg-type]
         _load_state_dict(made, state)
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -46,15 +47,14 @@ class Attachment:
         return type(None), ()
 
 
-class StockLoss(NamedTuple):
+@dataclass
+class StockLoss:
     """Stands where our ELBOs do in a call. The loss is `function(*bound, model, guide, ...)`."""
 
     function: Callable
-    bound: tuple = ()
+    bound: tuple
 
-    dtype = torch.float32  # type: ignore[misc]
-    autocast = "layers"  # type: ignore[misc]
-    compile = "auto"  # type: ignore[misc]
+    dtype, autocast, compile = torch.float32, "layers", "auto"
 
 
 class StockCall(LossCall):
@@ -62,6 +62,12 @@ class StockCall(LossCall):
 
     __slots__ = ()
     elbo: StockLoss  # type: ignore[assignment]
+
+    @classmethod
+    def of(
+        cls, loss: StockLoss, model: Callable, guide: Callable, args: tuple, kwargs: dict
+    ) -> Self:
+        return cls(loss, model, guide, args, kwargs)  # type: ignore[arg-type]
 
     def run(self, where: Place = Place.IN_A_STOCK_CALL) -> Loss:
         arguments = *self.elbo.bound, self.model, self.guide, *self.args

@@ -17,7 +17,7 @@ from pyro_amp._internal._upstream import HANDLER_STACK
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit.status import is_switched_off
 from pyro_amp.launcher.calls import Place, StockCall, StockLoss, place
-from pyro_amp.launcher.runs import GradientsRun, StepRun, TensorRun, ValueRun
+from pyro_amp.launcher.runs import GradientsRun, Run, StepRun, TensorRun, ValueRun
 from pyro_amp.launcher.updates import update_in_batches
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.elbo import AmpELBO
@@ -35,7 +35,11 @@ _ELBOS = (
     infer.RenyiELBO,
     *JIT_CLASSES,
 )
-_RUNS = {"loss": ValueRun, "differentiable_loss": TensorRun, "loss_and_grads": GradientsRun}
+_RUNS: dict[str, Callable[[Callable], Run]] = {
+    "loss": ValueRun,
+    "differentiable_loss": TensorRun,
+    "loss_and_grads": GradientsRun,
+}
 _STARTUP = str(Path(__file__).with_name("startup"))
 _replaced: dict[tuple[type, str], tuple[Callable, Callable]] = {}  # Pyro's method, and ours.
 _warned_of: set[str] = set()
@@ -109,7 +113,7 @@ def _step(stock: Callable) -> Callable:
         run = vars(self).get("_pyro_amp_step")
         if run is None or run.svi is not self:  # `copy.copy` shares attributes.
             run = vars(self)["_pyro_amp_step"] = StepRun(self.model, self, stock)
-        return run(StockCall(StockLoss(loss), self.model, self.guide, args, kwargs))
+        return run(StockCall.of(StockLoss(loss, ()), self.model, self.guide, args, kwargs))
 
     return step
 
@@ -124,7 +128,7 @@ def _elbo_method(kind: type, name: str) -> Callable:
             return stock(self, model, guide, *args, **kwargs)
         if (run := vars(self).get(attribute)) is None:
             run = vars(self)[attribute] = _RUNS[name](model)
-        return run(StockCall(StockLoss(method, (self,)), model, guide, args, kwargs))
+        return run(StockCall.of(StockLoss(method, (self,)), model, guide, args, kwargs))
 
     return method
 

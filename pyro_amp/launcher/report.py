@@ -2,8 +2,9 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 
 from pyro import poutine
@@ -21,7 +22,7 @@ class Tally:
 
     calls: int = 0
     compiled: int = 0
-    backend: str | None = None  # That of the last compiled call.
+    backends: Counter[str | None] = field(default_factory=Counter)
     reason: str | None = None  # Why the last of the others was not.
     comparisons: int = 0
     loss_difference: float = 0.0  # The largest, as a share of stock's. So is the next.
@@ -40,8 +41,8 @@ class Tally:
 
     def describe(self, unit: str) -> str:
         text = f"{self.compiled} of {self.calls} {unit} compiled"
-        if self.backend is not None:
-            text += f", on the {self.backend} back end"
+        for backend, count in self.backends.most_common(1):
+            text += f", {'' if count == self.compiled else 'mostly '}on the {backend} back end"
         if self.comparisons:
             text += (
                 f". In {self.comparisons} comparisons with stock Pyro, the largest relative "

@@ -58,7 +58,7 @@ class Run(Attachment, ABC):
         if reason is None:
             tally.compiled += 1
             tally.run_compiled += 1
-            tally.backend = reporter.backend
+            tally.backends[reporter.backend] += 1
         elif tally.reason is None or reason != budget.TOO_EARLY:
             tally.reason = reason
         self._was_finite = reason in (None, _UNDER_AUTOCAST) or _is_finite(loss)
@@ -148,7 +148,7 @@ class TensorRun(Run):
 
     def __init__(self, model: Callable) -> None:
         super().__init__(model)
-        self.jit = CompiledGradients(StockCall.run, ignore_particle)
+        self.jit = CompiledGradients(StockCall.run, ignore_particle)  # type: ignore[arg-type]
 
     def through_the_compiler(self, call: StockCall) -> Loss:
         loss = self.jit.tensor(call, may_use_float16=False)
@@ -164,7 +164,7 @@ class ValueRun(Run):
 
     def __init__(self, model: Callable) -> None:
         super().__init__(model)
-        self.jit = CompiledValue(StockCall.run, set())
+        self.jit = CompiledValue(StockCall.run, set())  # type: ignore[arg-type]
 
     def through_the_compiler(self, call: StockCall) -> Loss:
         loss = as_floats(self.jit.value(call))
