@@ -27,7 +27,7 @@ class Settings:
 @pytest.fixture(params=["as on this Python", "through torch"])
 def versions_of(request, monkeypatch):
     if request.param == "through torch":
-        monkeypatch.setattr(dict_versions, "_has_versions_in_memory", lambda: False)
+        monkeypatch.setattr(dict_versions, "_working_reader", lambda: dict_versions._through_torch)
     return dict_versions.versions_of
 
 
