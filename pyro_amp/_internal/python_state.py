@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import pyro
@@ -21,6 +21,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import is_library
 
 MISSING = object()
+_MOST_COPIED = 2**18  # Larger arrays are taken for data, which a model does not write to.
 # The kinds of random generator, each with how to read and how to set its state.
 GENERATORS: dict[type, tuple[Callable, Callable]] = {
     # A generator takes its state only from the CPU, and `map_location` may have moved it.
@@ -150,7 +151,7 @@ def _refill(collection: list | deque | set, items: list) -> None:
 
 @contextmanager
 def preserved(state: PythonState, with_new_items: bool = True) -> Iterator[Sandbox]:
-    """A sandbox that also puts back `state`, its buffers and counters, and the store's entries."""
+    """A sandbox that also puts back `state`, with its small arrays, and the store's entries."""
     store = vars(pyro.get_param_store())
     tables = {name: dict(store[name]) for name in STORE_DICTS}
 
@@ -163,11 +164,31 @@ def preserved(state: PythonState, with_new_items: bool = True) -> Iterator[Sandb
 
     with Sandbox(modules=state.modules) as sandbox:
         sandbox.on_roll_back(put_back)
-        sandbox.save(value for _, value in state.variables.values() if is_scalar_tensor(value))
+        for value in {id(value): value for _, value in state.variables.values()}.values():
+            if is_small_array(value, _MOST_COPIED):
+                old = value.clone() if isinstance(value, Tensor) else value.copy()
+                sandbox.on_roll_back(refill_array, value, old)
         for generator in state.generators:
             get_state, set_state = GENERATORS[type(generator)]
             sandbox.on_roll_back(set_state, generator, get_state(generator))
         yield sandbox
+
+
+def is_small_array(value: object, most: int) -> TypeGuard[Tensor | np.ndarray]:
+    """Whether this is an array of up to `most` numbers that no optimizer moves."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc" and value.size <= most
+    if type(value) is not Tensor or value.requires_grad or value.is_nested or value.is_meta:
+        return False
+    return value.layout is torch.strided and value.numel() <= most
+
+
+def refill_array(array: Any, values: Any) -> None:
+    """Write into a tensor or a NumPy array, only if it differs: it may be expanded or read-only."""
+    if array.shape == values.shape:
+        are_nan = (array != array) & (values != values)
+        if not ((array == values) | are_nan).all():
+            (array.data if isinstance(array, Tensor) else array)[...] = values
 
 
 def is_scalar_tensor(value: object) -> TypeGuard[Tensor]:

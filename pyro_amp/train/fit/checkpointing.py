@@ -188,6 +188,8 @@ class Checkpoint:
         options = self._options
         keywords = {k: v for k, v in options.kwargs.items() if not is_scalar_tensor(v)}
         data = {f"args.{i}": v for i, v in enumerate(options.args) if not is_scalar_tensor(v)}
+        if isinstance(options.loader, list | tuple):
+            data["the number of batches"] = [len(options.loader)]
         return {
             "data": sketch_data({**data, "kwargs": keywords, "loader": options.loader}),
             "validation": sketch_data({"validation": options.validation}),

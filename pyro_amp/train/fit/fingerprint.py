@@ -61,7 +61,7 @@ def fingerprint(state: RunState, arguments: Arguments, seed: int = 0, jitter: fl
         random_state.seed(seed)
         try:
             log.note_constraints(python.modules)
-            with _IndexedData(python, log.facts):
+            with _IndexedData(python, log):
                 log.run(state.parts.model, state.parts.guide, *arguments)
         except Exception as caught:
             error = f"{type(caught).__name__}: {caught}"
@@ -153,25 +153,43 @@ def _sample_noise(devices: set[torch.device]) -> Sketch:
 
 
 class _IndexedData(TorchFunctionMode):
-    """Adds to `facts` the whole of each tensor that the program holds and takes only rows of."""
+    """Adds to `facts` the whole of each array that the program holds and takes only rows of.
 
-    def __init__(self, python: PythonState, facts: dict[str, Fact]) -> None:
-        held = {path: value for path, (_, value) in python.variables.items()}
-        self._paths = {id(value): path for path, value in held.items() if type(value) is Tensor}
-        self._facts = facts
+    It puts stand-ins in the place of NumPy's arrays, so it belongs inside `preserved`.
+    """
+
+    def __init__(self, python: PythonState, log: "_Log") -> None:
+        self._paths: dict[int, str] = {}
+        self._log = log
+        views: dict[int, _WatchedArray] = {}
+        for path, (variable, value) in python.variables.items():
+            if type(value) is Tensor and not value.requires_grad:
+                self._paths[id(value)] = path
+            elif type(value) is np.ndarray and value.dtype.kind in "biufc":
+                variable.write(view := views.setdefault(id(value), value.view(_WatchedArray)))
+                self._paths[id(view)], view.on_indexing = path, self._note
+
+    def _note(self, array: Tensor | np.ndarray, index: object) -> None:
+        if type(index) is int and not self._log.has_subsample:
+            return  # It may be a random initial value. If it is data, the sites show it.
+        if path := self._paths.pop(id(array), None):
+            self._log.facts[f"the tensor {path}"] = str(array.dtype), sketch(array)
 
     def __torch_function__(
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        is_indexing = func in (Tensor.__getitem__, Tensor.index_select, torch.index_select)
-        if (
-            is_indexing
-            and args
-            and (path := self._paths.pop(id(args[0]), None))
-            and not args[0].requires_grad
-        ):
-            self._facts[f"the tensor {path}"] = str(args[0].dtype), sketch(args[0])
+        if args and func in (Tensor.__getitem__, Tensor.index_select, torch.index_select):
+            self._note(args[0], args[1] if func is Tensor.__getitem__ else None)
         return func(*args, **(kwargs or {}))
+
+
+class _WatchedArray(np.ndarray):
+    on_indexing: Callable[[np.ndarray, object], None] | None = None
+
+    def __getitem__(self, index: object) -> np.ndarray:
+        if self.on_indexing is not None:
+            self.on_indexing(self, index)
+        return np.asarray(self)[index]  # type: ignore[call-overload]
 
 
 class _Log(Messenger):
@@ -180,6 +198,7 @@ class _Log(Messenger):
     def __init__(self) -> None:
         self.facts: dict[str, Fact] = {}
         self.devices: set[torch.device] = set()
+        self.has_subsample = False
         self._role = "guide"
 
     def run(self, model: Callable, guide: Callable, args: tuple, kwargs: Mapping) -> None:
@@ -214,11 +233,10 @@ class _Log(Messenger):
 
     def _pyro_post_sample(self, msg: Message) -> None:
         name, value = msg["name"], msg["value"]
-        if (
-            site_is_subsample(msg)
-            or upstream.is_deterministic(msg)
-            or not isinstance(value, Tensor)
-        ):
+        if upstream.is_deterministic(msg) or not isinstance(value, Tensor):
+            return
+        if site_is_subsample(msg):
+            self.has_subsample |= len(value) < vars(msg["fn"])["size"]
             return
         self.devices.add(value.device)
         what = "the data at site" if msg["is_observed"] else "the draw of site"

@@ -5,6 +5,7 @@ A checksum would not do, since another machine or thread count rounds computed d
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from numbers import Number
 from typing import cast
 
@@ -19,7 +20,7 @@ from pyro_amp.train.minibatches import Minibatches
 # The shape, the norm, and projections whose distance is about that of the arrays. Files hold it.
 Sketch = tuple[tuple[int, ...], float, list[float]]
 _MOST_ELEMENTS = 2**24  # Of a larger array, only evenly spaced rows are read.
-_MOST_ITEMS, _MOST_ARRAYS, _DEPTH, _WIDTH = 64, 1024, 8, 4096
+_MOST_LISTED, _MOST_ARRAYS, _DEPTH, _WIDTH = 64, 2**13, 8, 4096
 _TOLERANCE = 1e-5
 
 
@@ -72,7 +73,7 @@ def sketch_data(roots: Mapping[str, object]) -> dict[str, Sketch]:
     found: dict[str, Sketch] = {}
     seen: dict[int, object] = {}
     for name, root in roots.items():
-        for _, (path, array) in zip(range(_MOST_ARRAYS), _arrays(name, root, _DEPTH, seen)):
+        for path, array in islice(_arrays(name, root, _DEPTH, seen), _MOST_ARRAYS):
             found.setdefault(path, sketch(array))
     return found
 
@@ -98,20 +99,20 @@ def _arrays(
         elif data.dtype.hasobject:  # Its text is left out, as it may be the paths of files.
             cells = data.reshape(-1)[:: 1 + data.size // 2**20]
             yield path, np.array([x for x in cells if isinstance(x, Number)], dtype=complex)
-    elif hasattr(type(data), "__array__") and getattr(
-        data, "shape", None
-    ):  # A table, maybe on disk.
+    elif hasattr(type(data), "__array__") and getattr(data, "shape", None):
+        # A table, maybe on disk.
         yield from _arrays(path, np.asarray(_spaced(cast(Sequence, data), 2**12)), depth, seen)
     elif isinstance(data, list | tuple | range) and _are_numbers(some := _spaced(data, 2**16)):
         yield path, np.array([len(data), *some], dtype=complex)
     elif depth and id(data) not in seen and not isinstance(data, nn.Module | type):
         seen[id(data)] = data
-        if isinstance(data, list | tuple):
-            parts: list = [(index, data[index]) for index in _spaced(range(len(data)), _MOST_ITEMS)]
-        else:
-            parts = list(references(data)) if not is_opaque(data) else []
-        for key, part in parts:
-            yield from _arrays(path if key is None else f"{path}.{key}", part, depth - 1, seen)
+        if isinstance(data, list | tuple) and len(data) > _MOST_LISTED:  # Keeps the file small.
+            inner = (_arrays(path, item, depth - 1, seen) for item in _spaced(data, _MOST_ARRAYS))
+            if sketches := [sketch(a) for _, a in islice(chain.from_iterable(inner), _MOST_ARRAYS)]:
+                yield path, np.array([(norm, *points) for _, norm, points in sketches])
+        elif not is_opaque(data):
+            for key, part in references(data):
+                yield from _arrays(path if key is None else f"{path}.{key}", part, depth - 1, seen)
 
 
 def _spaced(items: Sequence, most: int) -> Sequence:

@@ -10,11 +10,13 @@ import numpy as np
 from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_map_only
-from pyro_amp._internal.python_state import GENERATORS, PythonState, is_scalar_tensor
+from pyro_amp._internal.python_state import GENERATORS, PythonState, is_small_array, refill_array
+
+_MOST_ELEMENTS = 1024
 
 
 class RunVariables:
-    """The single numbers, strings and random generators that `roots` reach when a run starts."""
+    """The numbers, strings, small tensors and generators that `roots` reach as a run starts."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         python = PythonState(roots)
@@ -28,7 +30,7 @@ class RunVariables:
             now = _simple(value := variable.read())
             if now is not None and now != self._began[path]:
                 is_in_place = isinstance(value, Tensor) and value is first
-                changed[path] = self._began[path], now if is_in_place else value, is_in_place
+                changed[path] = self._began[path], value, is_in_place
         states = [(type(g).__name__, GENERATORS[type(g)][0](g)) for g in self._generators]
         states = tree_map_only(np.ndarray, np.ndarray.tolist, states)
         return {"changed": changed, "generators": states}
@@ -41,7 +43,7 @@ class RunVariables:
             ):
                 (variable, first), self._began[path] = self._variables[path], began
                 if is_in_place and isinstance(first, Tensor):
-                    first.fill_(value)
+                    refill_array(first, value.to(first))
                 elif isinstance(value, Tensor) and isinstance(first, Tensor):
                     variable.write(value.to(first.device))
                 else:
@@ -52,7 +54,9 @@ class RunVariables:
 
 
 def _simple(value: object) -> object:
-    """The value as a Python number or string, or None if it is no such thing."""
-    if is_scalar_tensor(value) or isinstance(value, np.number | np.bool_):
+    """The value as a Python number, string or list, or None if it is no such thing."""
+    if isinstance(value, Tensor) and is_small_array(value, _MOST_ELEMENTS):
+        return value.tolist()
+    if isinstance(value, np.number | np.bool_):
         return value.item()
     return value if type(value) in (bool, int, float, str) else None

@@ -50,13 +50,24 @@ def with_param(**options):
     )
 
 
-def subsampled(row):
-    data = torch.ones(1000).index_fill(0, torch.tensor(row), 5.0)
+def subsampled(row, convert=torch.as_tensor):
+    data = convert(torch.ones(1000).index_fill(0, torch.tensor(row), 5.0))
 
     def model():
         z = pyro.sample("z", dist.Normal(0.0, 1.0))
         with pyro.plate("rows", 1000, subsample_size=2) as rows:
             normal(z, data[rows])
+
+    return model
+
+
+def row_by_row(row):
+    data = torch.ones(1000).index_fill(0, torch.tensor(row), 5.0)
+
+    def model():
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        for index in pyro.plate("rows", 1000, subsample_size=1):
+            normal(z, data[int(index)])
 
     return model
 
@@ -90,6 +101,8 @@ CHANGES = {
     ),
     "dtype": (lambda new: with_param(dtype=torch.float64 if new else None), "dtype of 'p'"),
     "unseen row": (lambda new: subsampled(int(new)), "tensor model.data"),
+    "NumPy row": (lambda new: subsampled(int(new), torch.Tensor.numpy), "tensor model.data"),
+    "row in a loop": (lambda new: row_by_row(int(new)), "tensor model.data"),
     "buffer": (lambda new: Held(1.0 + new), "tensor model.scale"),
     "PyroParam": (
         lambda new: Held(constraint=constraints.real if new else constraints.positive),
@@ -137,6 +150,27 @@ def test_a_row_that_no_batch_has_had_yet_counts(path):
     new_svi().fit(1, loader=DataLoader(Table(0.0), 4), checkpoint=path)
     with pytest.raises(ValueError, match="data in loader.frame"):
         new_svi().fit(2, loader=DataLoader(Table(1.0), 4), checkpoint=path)
+
+
+@pytest.mark.parametrize("count, other", [(200, [X] * 150 + [X + 1] + [X] * 49), (3, [X] * 4)])
+def test_a_batch_that_no_step_has_had_yet_counts(count, other, path):
+    new_svi().fit(1, loader=[X] * count, checkpoint=path)
+    with pytest.raises(ValueError, match="These differ: the data in"):
+        new_svi().fit(2, loader=other, checkpoint=path)
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_saving_and_validation_leave_a_models_arrays_alone(zeros, path):
+    def model(x):
+        totals[...] += len(x)
+        location(x)
+
+    totals = zeros(2)
+    options = {"checkpoint": path, "checkpoint_every": 1, "validation": (X[:5],)}
+    new_svi(model=model, compile=False).fit(3, (X,), **options)
+    found, totals = totals, zeros(2)
+    new_svi(model=model, compile=False).fit(3, (X,))
+    assert found.tolist() == totals.tolist()
 
 
 def test_data_that_are_rounded_otherwise_are_the_same(path):
@@ -207,6 +241,22 @@ def counting_closure():
     return model
 
 
+def averaging():
+    in_place, replaced = torch.zeros(2), torch.zeros(2)
+
+    def model(x):
+        nonlocal replaced
+        replaced = replaced + in_place.lerp_(x[:2], 0.5)
+        location(x + replaced.sum())
+
+    return model
+
+
+def random_start():
+    starts = torch.randn(2)
+    return lambda x: location(x + pyro.param("shift", starts[0].clone()))
+
+
 def permuting():
     order = []
 
@@ -218,7 +268,7 @@ def permuting():
     return model
 
 
-@pytest.mark.parametrize("make", [Counting, counting_closure, permuting])
+@pytest.mark.parametrize("make", [Counting, counting_closure, averaging, random_start, permuting])
 def test_a_models_own_state_goes_on_and_saving_does_not_touch_it(make, path, capsys):
     expected, printed = new_svi(model=make()).fit(6, (X,)), capsys.readouterr().out
     assert new_svi(model=make()).fit(6, (X,), checkpoint=path, checkpoint_every=1) == expected
