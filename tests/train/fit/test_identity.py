@@ -252,11 +252,6 @@ def averaging():
     return model
 
 
-def random_start():
-    starts = torch.randn(2)
-    return lambda x: location(x + pyro.param("shift", starts[0].clone()))
-
-
 def permuting():
     order = []
 
@@ -268,7 +263,7 @@ def permuting():
     return model
 
 
-@pytest.mark.parametrize("make", [Counting, counting_closure, averaging, random_start, permuting])
+@pytest.mark.parametrize("make", [Counting, counting_closure, averaging, permuting])
 def test_a_models_own_state_goes_on_and_saving_does_not_touch_it(make, path, capsys):
     expected, printed = new_svi(model=make()).fit(6, (X,)), capsys.readouterr().out
     assert new_svi(model=make()).fit(6, (X,), checkpoint=path, checkpoint_every=1) == expected
@@ -278,6 +273,15 @@ def test_a_models_own_state_goes_on_and_saving_does_not_touch_it(make, path, cap
         assert (
             new_svi(model=make(), seed=seed).fit(steps, (X,), checkpoint=path) == expected[:steps]
         )
+
+
+def test_other_initial_values_are_no_other_run(path):
+    def fit(steps, starts, **options):
+        svi = new_svi(model=lambda: location(X + pyro.param("shift", starts[0].clone())))
+        return svi.fit(steps, **options)
+
+    fit(2, torch.ones(2), checkpoint=path)
+    assert fit(3, torch.zeros(2), checkpoint=path) == fit(3, torch.ones(2))
 
 
 def test_saving_takes_nothing_from_a_models_iterator(path):
