@@ -24,6 +24,7 @@ from pyro_amp._internal.warnings import is_library
 
 Kind = TypeVar("Kind")
 _SCALARS = (type(None), int, float, str, bytes)
+_SEQUENCES: tuple[type[Iterable], ...] = (list, tuple, deque)
 _OPAQUE = (*_SCALARS, Tensor, Trace, SVI, PyroOptim, Optimizer, DataLoader, ParamStoreDict)
 _MACHINERY = tuple(f"pyro_amp.{name}" for name in ("distributed", "jit", "objectives", "train"))
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
@@ -112,8 +113,11 @@ def references(holder: object) -> Iterator[tuple[Hashable, object]]:
     if isinstance(holder, FunctionType):
         yield from _variables(holder)
     named: list[tuple[Hashable, object]] = []
-    if isinstance(holder, dict | list | tuple | deque):
-        named += holder.items() if isinstance(holder, dict) else enumerate(holder)
+    if isinstance(holder, dict):
+        named += holder.items()
+    for sequence in _SEQUENCES:
+        if isinstance(holder, sequence):  # A subclass's own `__iter__` may shuffle or count.
+            named += enumerate(sequence.__iter__(holder))
     for kind, fields in _PLUMBING.items():
         if isinstance(holder, kind):
             named += [(None, getattr(holder, field)) for field in fields]
