@@ -59,6 +59,8 @@ def runs(draw):
     # Pyro trains no Messenger guide by enumeration, and no site with rows outside their plate.
     is_mixture = program.is_mixture and "Messenger" not in program.guide_kind
     program = replace(program, gives_subsample=in_batches, is_mixture=is_mixture, across_rows=None)
+    if program.guide_kind == "AutoDiscreteParallel":  # Pyro's loss fails on it in float64.
+        program = replace(program, dtype=torch.float32)
     fields = ["seed", "size", "global_priors", "group_prior", "likelihood", "has_param"]
     fields += ["dtype"] * (program.dtype is torch.float64)
     fields += ["guide_kind"] * (not (program.local_prior or program.is_mixture or other.is_mixture))
