@@ -10,6 +10,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import MaskedDistribution
 from pyro.distributions.constraints import Constraint
 from pyro.infer.trace_elbo import _compute_log_r
 from pyro.infer.traceenum_elbo import _compute_dice_elbo
@@ -425,3 +426,8 @@ def enumerated_dims(site: Any) -> dict[int, int]:
 def own_enumerated_dim(site: Any) -> int | None:
     """The dimension along which an enumerated site's value lists its support."""
     return site["infer"].get("_enumerate_dim")
+
+
+def own_mask(distribution: MaskedDistribution) -> Tensor | bool:
+    """What was passed to `.mask()`."""
+    return distribution._mask
