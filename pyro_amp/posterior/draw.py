@@ -1,6 +1,7 @@
 """One draw from a guide, and from the model given that. The same code runs and is recorded."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Self
 
 import torch
@@ -9,13 +10,13 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyro_amp._internal._upstream import is_deterministic
-from pyro_amp.posterior.enumeration import posterior_values
+from pyro_amp.posterior.enumeration import Elimination
 from pyro_amp.posterior.handlers import SetValues, SetValuesToEnumerate
 from pyro_amp.posterior.sites import (
     Site,
     is_evidence,
     is_left_out,
+    nesting_of,
     plate_sites,
     sample_sites,
     up_to_last_evidence,
@@ -26,10 +27,11 @@ Values = dict[str, Tensor]
 
 
 class Traces(NamedTuple):
-    """Those of one draw."""
+    """Those of one draw, and how its enumerated sites were summed out, if it has any."""
 
     model: Trace
     guide: Trace | None
+    elimination: Elimination | None = None
 
 
 class Draw(NamedTuple):
@@ -41,6 +43,7 @@ class Draw(NamedTuple):
         needs_densities: Whether `extras` scores sites. Otherwise they are all masked, which lets
             a program skip its densities.
         plate_nesting: Set by `first` if there are enumerated sites to draw from their posterior.
+        context: Makes a context for all of that to run in.
     """
 
     model: Callable
@@ -50,10 +53,15 @@ class Draw(NamedTuple):
     extras: Callable[[Traces], Values] | None = None
     needs_densities: bool = False
     plate_nesting: int | None = None
+    context: Callable[[], AbstractContextManager] = nullcontext
 
     @torch.no_grad()
     def first(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
         """Make one draw. Also gives a `Draw` that need not find out again what to enumerate."""
+        with self.context():
+            return self._first(given)
+
+    def _first(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
         guide_trace, plates = None, {}
         if self.guide is not None:
             guide_trace = self._run(self.guide, SetValues({}, {}))
@@ -70,10 +78,10 @@ class Draw(NamedTuple):
             is_prior = self.guide is None and not given
             if is_prior or not any(map(is_left_out, up_to_last_evidence(trace))):
                 return self, Traces(trace, guide_trace)
-            sites = [site for site in sample_sites(trace).values() if not is_deterministic(site)]
-            nesting = max(len(site["fn"].batch_shape) for site in sites)
-        trace = self._run(self.model, self._with_enumerated(given, plates, nesting))
-        return self._replace(plate_nesting=nesting), Traces(trace, guide_trace)
+            nesting = nesting_of(trace)
+        handler, elimination = self._with_enumerated(given, plates, nesting)
+        trace = self._run(self.model, handler)
+        return self._replace(plate_nesting=nesting), Traces(trace, guide_trace, elimination)
 
     def values(self, given: Mapping[str, Tensor]) -> Values:
         """Make one draw, with `given` in place of a guide's draws if there is no guide."""
@@ -84,7 +92,8 @@ class Draw(NamedTuple):
         """Those of the model's sample sites, and the extras."""
         sites = sample_sites(traces.model).items()
         values = {k: s["value"].detach() for k, s in sites if isinstance(s["value"], Tensor)}
-        return values if self.extras is None else values | self.extras(traces)
+        with self.context():
+            return values if self.extras is None else values | self.extras(traces)
 
     def _run(self, function: Callable, handler: Messenger) -> Trace:
         if not self.needs_densities:
@@ -93,7 +102,7 @@ class Draw(NamedTuple):
 
     def _with_enumerated(
         self, given: Mapping[str, Tensor], plates: Mapping[str, Site], nesting: int
-    ) -> Messenger:
+    ) -> tuple[Messenger, Elimination]:
         """Draw the enumerated sites, and give a handler that sets them and what they came from."""
         handler = SetValuesToEnumerate(
             given, plates, nesting, tracks_gaps=self.plate_nesting is None
@@ -107,8 +116,9 @@ class Draw(NamedTuple):
                 scored.append(site)
             elif not varies_with_enumeration(site, nesting):
                 values[site["name"]] = site["value"]
-        values |= posterior_values(scored, nesting)
-        return SetValues(values, plate_sites(trace), keeps_observed=True)
+        elimination = Elimination(scored, nesting)
+        values |= elimination.draw()
+        return SetValues(values, plate_sites(trace), keeps_observed=True), elimination
 
 
 def _require_enumerable(site: Site) -> None:

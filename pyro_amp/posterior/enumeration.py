@@ -1,4 +1,4 @@
-"""Drawing enumerated sites from their joint posterior, by variable elimination.
+"""Summing out enumerated sites by variable elimination, and drawing them from their posterior.
 
 Pyro's `infer_discrete` does much the same, but it takes an unobserved site downstream for data,
 as in a prediction with `obs=None`, and it cannot draw a site that has an event shape.
@@ -16,7 +16,7 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_amp._internal._upstream import enumerated_dims, own_enumerated_dim
-from pyro_amp.posterior.sites import Site, plates_by_dim
+from pyro_amp.posterior.sites import Site, plates_by_dim, total
 
 Plates = frozenset[tuple[str, int]]  # The name and dimension of each.
 
@@ -48,26 +48,72 @@ def choose(logits: Tensor) -> Tensor:
     return (cumulative[:-1] <= threshold * cumulative[-1]).sum(0)
 
 
-def posterior_values(sites: Iterable[Site], nesting: int) -> dict[str, Tensor]:
-    """A draw of the enumerated ones among `sites`, given the values of all the others.
+class Elimination:
+    """The enumerated ones among `sites`, summed out given the values of all the others.
 
     `nesting` is the number of dimensions to the right of the enumerated ones.
+
+    Attributes:
+        factors: By name, the densities of the enumerated sites and of those that depend on them.
     """
-    variables: dict[int, _Variable] = {}
-    factors = []
-    for site in sites:
-        if (dim := _own_dim(site)) is not None:
-            variables[enumerated_dims(site)[dim]] = _variable(site, nesting)
-        factors.append(_factor(site, nesting))
-    chosen: dict[int, Tensor] = {}
-    for key, joint in reversed(_eliminate(variables, factors)):
-        logits = joint.log_prob.movedim(joint.variables.index(key), len(joint.variables) - 1)
-        for other in joint.variables:
-            if other != key:
-                index = chosen[other].expand(1, *logits.shape[1:])
-                logits = logits.gather(0, index).squeeze(0)
-        chosen[key] = choose(logits)
-    return {v.name: _look_up(v.support, chosen[key]) for key, v in variables.items()}
+
+    def __init__(self, sites: Iterable[Site], nesting: int) -> None:
+        self._variables: dict[int, _Variable] = {}
+        self.factors: dict[str, _Factor] = {}
+        for site in sites:
+            if (dim := _own_dim(site)) is not None:
+                self._variables[enumerated_dims(site)[dim]] = _variable(site, nesting)
+            if (factor := _factor(site, nesting)).variables:
+                self.factors[site["name"]] = factor
+        self._joints, self._remainders = _eliminate(self._variables, self.factors.values())
+        self._choices: list[tuple[Tensor, Tensor]] = []  # The last draw's logits and indices.
+
+    def draw(self) -> dict[str, Tensor]:
+        """A draw of the enumerated sites from their posterior."""
+        chosen: dict[int, Tensor] = {}
+        self._choices = []
+        for key, joint in reversed(self._joints.items()):
+            logits = joint.log_prob.movedim(joint.variables.index(key), len(joint.variables) - 1)
+            for other in joint.variables:
+                if other != key:
+                    index = chosen[other].expand(1, *logits.shape[1:])
+                    logits = logits.gather(0, index).squeeze(0)
+            chosen[key] = choose(logits)
+            self._choices.append((logits, chosen[key]))
+        return {v.name: _look_up(v.support, chosen[key]) for key, v in self._variables.items()}
+
+    def log_chance_of_draw(self) -> Tensor:
+        """The log of the posterior probability of what `draw` last gave."""
+        return total(logits.log_softmax(0).gather(0, at[None]) for logits, at in self._choices)
+
+    def log_total(self) -> Tensor:
+        """The joint log-density of `factors`, with the enumerated sites summed out."""
+        return total(self._remainders)
+
+    def log_likelihoods(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """For these observed sites, each point's log-density given all the other points.
+
+        That is 1 / E[1 / p(point | z)], where z has its posterior given all points.
+        """
+        posteriors: dict[int, _Factor] = {}  # Of the variables of each joint.
+
+        def posterior_of(keys: tuple[int, ...]) -> Tensor:
+            first_gone = next(key for key in self._joints if key in keys)
+            log_prob, variables, _ = posteriors[first_gone]
+            others = [dim for dim, key in enumerate(variables) if key not in keys]
+            return log_prob.logsumexp(others) if others else log_prob
+
+        for key, (joint, keys, plates) in reversed(self._joints.items()):
+            log_prob = joint.double().log_softmax(keys.index(key))
+            if others := tuple(other for other in keys if other != key):
+                log_prob = log_prob + posterior_of(others).unsqueeze(keys.index(key))
+            posteriors[key] = _Factor(log_prob, keys, plates)
+        results = {}
+        for name in names:
+            log_prob, keys, _ = self.factors[name]
+            inverse = (posterior_of(keys) - log_prob).logsumexp(list(range(len(keys))))
+            results[name] = -inverse.to(log_prob.dtype)
+        return results
 
 
 def _look_up(support: Tensor, index: Tensor) -> Tensor:
@@ -117,21 +163,23 @@ def _factor(site: Site, nesting: int) -> _Factor:
 
 
 def _eliminate(
-    variables: dict[int, _Variable], factors: list[_Factor]
-) -> list[tuple[int, _Factor]]:
-    """Sum out each variable in turn. Gives its joint density with those that were still left."""
+    variables: dict[int, _Variable], factors: Iterable[_Factor]
+) -> tuple[dict[int, _Factor], list[Tensor]]:
+    """Sum out each variable in turn.
+
+    Gives the joint density of each with those that were still left, and the terms of the total.
+    """
     # Inner plates go first, and then later sites, so that a chain or a tree stays small.
     order = sorted(variables, key=lambda key: (len(variables[key].plates), key), reverse=True)
     rank = {key: position for position, key in enumerate(order)}
     waiting: dict[int, list[_Factor]] = defaultdict(list)
 
     def file(factor: _Factor) -> None:
-        if factor.variables:
-            waiting[min(factor.variables, key=rank.__getitem__)].append(factor)
+        waiting[min(factor.variables, key=rank.__getitem__)].append(factor)
 
     for factor in factors:
         file(factor)
-    joints = []
+    joints, remainders = {}, []
     for key in order:
         parts, (name, _, plates) = waiting.pop(key), variables[key]
         keys = tuple(sorted({other for part in parts for other in part.variables}))
@@ -142,13 +190,14 @@ def _eliminate(
                 "a site of other plates, so its posterior cannot be drawn. Give it to the guide."
             )
         joint = reduce(torch.add, (_aligned(part, keys, plates) for part in parts))
-        joints.append((key, _Factor(joint, keys, plates)))
+        joints[key] = _Factor(joint, keys, plates)
+        message = joint.logsumexp(keys.index(key))
         if others := tuple(other for other in keys if other != key):
-            message = joint.logsumexp(keys.index(key))
             # Only differences matter, and along a chain a growing total would round them away.
-            peak = message.amax(list(range(len(others))), keepdim=True)
+            peak = message.detach().amax(list(range(len(others))), keepdim=True)
             file(_Factor(message - peak, others, plates))
-    return joints
+        remainders.append(peak if others else message)
+    return joints, remainders
 
 
 def _aligned(factor: _Factor, keys: tuple[int, ...], plates: Plates) -> Tensor:

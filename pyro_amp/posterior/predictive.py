@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_leaves, tree_map_only
 from pyro_amp.jit import Mode
+from pyro_amp.posterior.datasets import dataset, of_site, require
 from pyro_amp.posterior.draw import Draw, Traces, Values
-from pyro_amp.posterior.sampler import Sampler
+from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import is_data, plates_by_dim, sample_sites
 
 if TYPE_CHECKING:
@@ -63,22 +64,12 @@ class Predictive(pyro.infer.Predictive):
     def to_arviz(self, *args: Any, **kwargs: Any) -> "Dataset":
         """Draw, and return a dataset of one chain for ArviZ, with plates as named dimensions.
 
-        Observed data are left out. This needs `pip install arviz`.
+        Observed data are left out. This needs `pip install "pyro_amp[arviz]"`.
         """
-        import arviz
-
+        require("arviz", extra="arviz")
         trace, draws = self._draws(args, kwargs)
-        arrays, dims = {}, {}
-        for name, site in sample_sites(trace).items():
-            if name in draws and not is_data(site):
-                arrays[name], shape = draws[name][None].cpu().numpy(), draws[name].shape[1:]
-                batch_dims = len(site["fn"].batch_shape)
-                plates = {batch_dims + dim: frame for dim, frame in plates_by_dim(site).items()}
-                dims[name] = [
-                    plates[i].name if i in plates and plates[i].size == size else f"{name}_dim_{i}"
-                    for i, size in enumerate(shape)
-                ]
-        return arviz.dict_to_dataset(arrays, dims=dims)
+        sites = {k: s for k, s in sample_sites(trace).items() if k in draws and not is_data(s)}
+        return dataset({name: of_site(site, draws[name]) for name, site in sites.items()}, chains=1)
 
     def _draws(self, args: tuple, kwargs: dict) -> tuple[Trace, Values]:
         """The model's trace in one eager draw, and all draws without Pyro's padding."""
@@ -92,17 +83,8 @@ class Predictive(pyro.infer.Predictive):
             examples = {k: v for k, v in examples.items() if k in (*self.return_sites, *returned)}
         elif self.return_sites is not None:
             examples = {k: v for k, v in examples.items() if k not in given}
-        draws: Values = {}
-        start = 0
-        for block in (
-            self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ()
-        ):
-            for name, part in block.items():
-                if name not in draws:
-                    draws[name] = part.new_empty(self.num_samples, *part.shape[1:])
-                draws[name] = draws[name].to(torch.promote_types(draws[name].dtype, part.dtype))
-                draws[name][start : start + len(part)] = part
-            start += len(part)
+        blocks = self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ()
+        draws = joined(blocks, self.num_samples)
         if extras:
             result = traces.model.nodes[_RETURN]["value"]
             draws[_RETURN] = _with_draws(result, [draws.pop(name) for name in returned])

@@ -146,6 +146,20 @@ class Sampler:
         return bool(blocks) and self._is_caught[key]
 
 
+def joined(blocks: Iterable[Values], count: int) -> Values:
+    """All `count` draws of each name in one tensor, with room for only one block beside them."""
+    draws: Values = {}
+    start = 0
+    for block in blocks:
+        for name, part in block.items():
+            if name not in draws:
+                draws[name] = part.new_empty(count, *part.shape[1:])
+            draws[name] = draws[name].to(torch.promote_types(draws[name].dtype, part.dtype))
+            draws[name][start : start + len(part)] = part
+        start += len(part)
+    return draws
+
+
 class _Job:
     """The draws that one call asks for, and how many of them are done."""
 

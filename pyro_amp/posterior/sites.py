@@ -1,7 +1,10 @@
 """The sample sites of a trace, and what kind each is."""
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import TypedDict, cast
 
+import torch
 from pyro.distributions import TorchDistribution
 from pyro.poutine import Trace
 from pyro.poutine.indep_messenger import CondIndepStackFrame
@@ -24,6 +27,7 @@ class Site(TypedDict):
     is_observed: bool
     infer: dict
     mask: Tensor | bool | None
+    scale: Tensor | float
     cond_indep_stack: tuple[CondIndepStackFrame, ...]
     done: bool
 
@@ -41,6 +45,25 @@ def plate_size(plate: Site) -> int:
 def plates_by_dim(site: Site) -> dict[int, CondIndepStackFrame]:
     """The vectorized plates around a site, by their batch dimension."""
     return {frame.dim: frame for frame in site["cond_indep_stack"] if frame.dim is not None}
+
+
+def points_shape(site: Site) -> torch.Size:
+    """The shape of its log-density. Data may have more batch dimensions than their distribution."""
+    value = torch.as_tensor(site["value"])
+    own = value.shape[: max(value.dim() - len(site["fn"].event_shape), 0)]
+    return torch.broadcast_shapes(site["fn"].batch_shape, own)
+
+
+def nesting_of(trace: Trace) -> int:
+    """How many batch dimensions its random sites take, in plates or not."""
+    sites = [site for site in sample_sites(trace).values() if not is_deterministic(site)]
+    return max((len(points_shape(site)) for site in sites), default=0)
+
+
+def total(log_probs: Iterable[Tensor]) -> Tensor:
+    """The sum of all elements, in float64, since float32 rounds a million to sixteenths."""
+    sums = [log_prob.double().sum() for log_prob in log_probs]
+    return reduce(torch.add, sums) if sums else torch.zeros((), dtype=torch.float64)
 
 
 def _nodes(trace: Trace) -> dict[str, Site]:
