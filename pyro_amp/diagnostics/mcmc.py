@@ -1,5 +1,6 @@
 """`nuts`: the model's compiled log-density, under nutpie's sampler."""
 
+import ctypes
 import math
 import sys
 import threading
@@ -31,7 +32,7 @@ from pyro_amp.posterior.datasets import require
 if TYPE_CHECKING:
     from arviz import InferenceData
 
-LEAST_WARMUP, HIGHEST_R_HAT, MOST_POINTWISE_BYTES = 400, 1.01, 10**8
+WARMUP_STEPS, HIGHEST_R_HAT, MOST_POINTWISE_BYTES = 400, 1.01, 10**8
 _GRADIENTS_A_DRAW = 10  # A low guess, by which the back end is chosen.
 
 
@@ -56,7 +57,7 @@ def nuts(
         args: Passed to the model. They must hold all the data, not a minibatch.
         kwargs: Passed to it too.
         num_samples: The draws that are kept of each chain.
-        warmup_steps: The draws before those. By default as many, and at least 400.
+        warmup_steps: The draws before those. By default 400.
         num_chains: How many chains to run, one after another.
         guide: A fitted guide, for each chain to start from a draw of.
         seed: Gives the same draws each time. By default it is drawn from torch's generator.
@@ -67,7 +68,7 @@ def nuts(
     arviz = require("arviz", extra="nuts")
     draws = scoring.check_count("num_samples", num_samples, 1)
     chains = scoring.check_count("num_chains", num_chains, 1)
-    warmup_steps = max(draws, LEAST_WARMUP) if warmup_steps is None else warmup_steps
+    warmup_steps = WARMUP_STEPS if warmup_steps is None else warmup_steps
     warmup = scoring.check_count("warmup_steps", warmup_steps, 1)
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
@@ -176,6 +177,9 @@ class _Target:
                 raise cause or error from None
 
     def _start(self, seed: int) -> np.ndarray:
+        # Python makes and frees its state for a foreign thread around each call, which takes as
+        # long as a small gradient. A reference that is never given back keeps that state alive.
+        ctypes.pythonapi.PyGILState_Ensure()
         with self._lock:
             return self._in_python(self._find_start, seed)
 
