@@ -3,6 +3,7 @@
 from pyro_amp import distributed, optim
 from pyro_amp._internal.params import materialize
 from pyro_amp._internal.warnings import PyroAmpWarning
+from pyro_amp.diagnostics import diagnose, nuts, to_arviz
 from pyro_amp.functional import functional_call, override_params
 from pyro_amp.jit import CompileError
 from pyro_amp.objectives.any_loss import AmpLoss
@@ -28,11 +29,14 @@ __all__ = [
     "Predictive",
     "PyroAmpWarning",
     "audit",
+    "diagnose",
     "distributed",
     "functional_call",
     "keep_float32",
     "materialize",
+    "nuts",
     "optim",
     "override_params",
     "summarize",
+    "to_arviz",
 ]
