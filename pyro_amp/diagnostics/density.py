@@ -31,6 +31,7 @@ class Density(NamedTuple):
 
     Attributes:
         slots: Where each continuous latent site lies in the vector.
+        size: How many numbers all its sites have, data included.
         nesting: The number of batch dimensions, if there are discrete sites to sum out.
         unused: By site, the masked latent points that nothing depends on. They get their prior
             back, since they would otherwise drift for ever.
@@ -41,6 +42,7 @@ class Density(NamedTuple):
     args: tuple
     kwargs: dict
     slots: Mapping[str, Slot]
+    size: int = 0
     nesting: int | None = None
     unused: Mapping[str, Tensor] = {}
     context: Callable[[], AbstractContextManager] = nullcontext

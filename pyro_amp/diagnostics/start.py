@@ -34,12 +34,14 @@ def find_density(
         if not any(slot.shape.numel() for slot in handler.slots.values()):
             raise Unsuitable("The model has no continuous latent site, so NUTS has nothing to move.")
         nesting = nesting_of(trace) if handler.discrete else None
-        density = bare._replace(slots=handler.slots, nesting=nesting, context=InFloat64)
+        size = sum(torch.as_tensor(site["value"]).numel() for site in sample_sites(trace).values())
+        own = bare._replace(slots=handler.slots, size=size, nesting=nesting)
+        density = own._replace(context=InFloat64)
         flat = _flat(handler.numbers, handler.slots)
         try:
             density.with_gradient(flat)
         except (RuntimeError, TypeError) as error:
-            density = bare._replace(slots=handler.slots, nesting=nesting)
+            density = own
             density.with_gradient(flat)
             warn(f"NUTS keeps the model's own precision, since in float64 it fails: {error}")
         density = density._replace(unused=density.find_unused(flat))

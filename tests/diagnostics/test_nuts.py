@@ -100,16 +100,21 @@ def test_discrete_sites_are_summed_out_and_drawn():
     assert float(posterior["z"][..., 1].mean()) == pytest.approx(float(mean), abs=0.05)
 
 
-def test_float32_data_whose_density_float32_cannot_resolve():
-    counts = torch.poisson(torch.full((50,), 1e7))
+@pytest.mark.parametrize(
+    "rows, rate, dtype", [(50, 1e7, np.float64), (2000, 1e7, np.float64), (2000, 3.0, np.float32)]
+)
+def test_float32_is_used_only_where_it_gains_and_resolves_the_density(rows, rate, dtype):
+    counts = torch.poisson(torch.full((rows,), rate))
 
     def model():
         rate = pyro.sample("rate", dist.Gamma(1.0, 1e-7))
-        with pyro.plate("rows", 50):
+        with pyro.plate("rows", rows):
             pyro.sample("counts", dist.Poisson(rate), obs=counts)
 
-    exact = dist.Gamma(1 + counts.double().sum(), 50 + 1e-7)
-    assert_moments(sample(model).posterior["rate"], exact.mean, exact.stddev)
+    exact = dist.Gamma(1 + counts.double().sum(), rows + 1e-7)
+    draws = sample(model).posterior["rate"]
+    assert_moments(draws, exact.mean, exact.stddev)
+    assert draws.dtype == dtype
 
 
 def test_a_step_outside_the_support_is_rejected():
