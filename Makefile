@@ -70,7 +70,7 @@ cell2location: .venv-cell2location/installed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python $(INSTALL) --editable ".[arviz,docs,examples,lightning,test]" pyro-ppl==1.9.2
+	$(VENV)/bin/python $(INSTALL) --editable ".[arviz,docs,examples,lightning,nuts,test]" pyro-ppl==1.9.2
 	touch $@
 
 $(VENV)/pyro-%/installed: $(VENV)/installed
