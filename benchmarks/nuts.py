@@ -1,15 +1,15 @@
 """NUTS in effective samples per CPU second, with warm-up and compiling counted.
 
-Run `python -m benchmarks.nuts`. It needs the extras `nuts` and `numpyro`.
+Run `python -m benchmarks nuts`. It needs the extras `nuts` and `numpyro`.
 """
 
-import argparse
 import os
 import resource
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import pyro
@@ -17,7 +17,7 @@ from pyro.infer import MCMC, NUTS
 
 import pyro_amp
 from benchmarks import workloads
-from benchmarks.measure import describe_machine, table, threads
+from benchmarks.measure import table, threads
 
 Draws = dict[str, np.ndarray]  # By chain and draw.
 CHAINS, DRAWS, WARMUP = 4, 1000, 400
@@ -52,13 +52,19 @@ def _with_numpyro(name: str, model: Callable, args: tuple) -> Draws:
         progress_bar=False,
     )
     mcmc.run(jax.random.PRNGKey(0), *(jax.numpy.asarray(arg.numpy()) for arg in args))
-    return {site: np.asarray(value) for site, value in mcmc.get_samples(group_by_chain=True).items()}
+    return {
+        site: np.asarray(value) for site, value in mcmc.get_samples(group_by_chain=True).items()
+    }
 
 
 def _with_pyro_amp(name: str, model: Callable, args: tuple) -> Draws:
-    result = pyro_amp.nuts(
-        model, args, num_samples=DRAWS, warmup_steps=WARMUP, num_chains=CHAINS, progress=False
-    )
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, PYRO_AMP_CACHE_DIR=empty),
+    ):
+        result = pyro_amp.nuts(
+            model, args, num_samples=DRAWS, warmup_steps=WARMUP, num_chains=CHAINS, progress=False
+        )
     assert result["sample_stats"].attrs["backend"] != "eager"
     return {site: value.values for site, value in result["posterior"].items()}
 
@@ -74,14 +80,14 @@ def _effective_samples(draws: Draws) -> np.ndarray:
     return sum(arviz.ess({"x": chain[None]})["x"].values for chain in flat)
 
 
-def speed(names: tuple[str, ...] = WORKLOADS) -> None:
+def speed() -> None:
     """Bulk effective samples of the median latent value and of the worst, from an empty cache."""
     import numpyro  # noqa: F401  # No import is counted.
     import nutpie  # noqa: F401
     import torch._dynamo  # noqa: F401
 
     rows = []
-    for name in names:
+    for name in WORKLOADS:
         rates = {}
         for label, sample in SAMPLERS.items():
             pyro.set_rng_seed(0)
@@ -98,11 +104,3 @@ def speed(names: tuple[str, ...] = WORKLOADS) -> None:
             rows.append([name, label, count, f"{seconds:.1f}", *cells])
     header = ["Workload", "NUTS of", "Draws", "CPU seconds", "Median latent", "Worst latent"]
     table("Effective samples per CPU second", header, rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS)
-    print(describe_machine())
-    with tempfile.TemporaryDirectory() as os.environ["PYRO_AMP_CACHE_DIR"]:
-        speed(tuple(parser.parse_args().workloads))

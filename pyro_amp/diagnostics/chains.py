@@ -7,15 +7,15 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from pyro_amp._internal import random_state
-from pyro_amp.diagnostics.coordinates import Unsuitable
 from pyro_amp.diagnostics.density import IMPOSSIBLE, Density
+from pyro_amp.diagnostics.scoring import Unsuitable
 from pyro_amp.diagnostics.start import find_start
 from pyro_amp.jit import Jit
 from pyro_amp.jit.frozen import freeze
@@ -42,6 +42,11 @@ class Settings(NamedTuple):
     progress_bar: bool
     target_accept: float
 
+    def tell(self, message: str) -> None:
+        """Print a note where the progress bar goes, if there is one."""
+        if self.progress_bar:
+            print(f"pyro_amp: {message}", file=sys.stderr)
+
 
 class _TooCoarse(Exception):
     """The model's own precision gives another density than float64 does."""
@@ -54,12 +59,14 @@ def run_chains(
 
     A large model gets a try in its own precision, which is compared with `density` as it goes.
     """
-    if density.context is not nullcontext and density.size >= FEWEST_FOR_FLOAT32:
+    if density.context is not nullcontext and density.float32_size >= FEWEST_FOR_FLOAT32:
         own = density._replace(context=nullcontext)
-        with suppress(_TooCoarse, *IMPOSSIBLE):  # Rounding can also leave no point to start from.
+        try:
             return own, _Chains(own, guide, start, settings, reference=density).run()
-        if settings.progress_bar:
-            print("pyro_amp: float32 is too coarse, so NUTS restarts in float64", file=sys.stderr)
+        except Unsuitable:
+            raise
+        except (_TooCoarse, *IMPOSSIBLE):  # Rounding can also leave no point to start from.
+            settings.tell("float32 is too coarse, so NUTS restarts in float64")
     return density, _Chains(density, guide, start, settings).run()
 
 
@@ -80,18 +87,17 @@ class _Chains:
         self._numbers = self._point.numpy()
         self._lock = threading.Lock()  # There is one point, and Pyro has one stack of handlers.
         self._error: Exception | None = None  # nutpie would keep only its text.
-        self._compiled, self._notes = None, {"backend": "eager"}
         jit = Jit(Density.with_gradient, PYRO_WITH_GRADIENTS, mode="auto")
-        if start.is_cpu:
-            runs = settings.chains * (settings.tune + settings.draws) * _GRADIENTS_A_DRAW
-            self._compiled = freeze(jit, (density, self._point), self._point, runs)
+        runs = settings.chains * (settings.tune + settings.draws) * _GRADIENTS_A_DRAW
+        self._compiled = (
+            freeze(jit, (density, self._point), self._point, runs) if start.is_cpu else None
+        )
         if self._compiled:
-            self._notes["backend"] = self._compiled.backend
+            self._notes = {"backend": self._compiled.backend}
         else:
             reason = str(jit.reporter.reason) if start.is_cpu else "the model is not on the CPU"
-            self._notes["uncompiled_because"] = reason
-            if settings.progress_bar:
-                print(f"pyro_amp: NUTS runs uncompiled: {reason}", file=sys.stderr)
+            self._notes = {"backend": "eager", "uncompiled_because": reason}
+            settings.tell(f"NUTS runs uncompiled: {reason}")
 
     def run(self) -> "InferenceData":
         import nutpie

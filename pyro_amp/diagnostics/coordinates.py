@@ -13,12 +13,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from pyro_amp.diagnostics.scoring import is_point_mass
+from pyro_amp.diagnostics.scoring import Unsuitable, is_point_mass
 from pyro_amp.posterior.sites import Site, is_plate
-
-
-class Unsuitable(ValueError):
-    """NUTS cannot sample this model. Other `ValueError`s only mean that a point is impossible."""
 
 
 class Slot(NamedTuple):

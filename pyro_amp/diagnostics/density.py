@@ -15,7 +15,8 @@ from torch import Tensor
 from pyro_amp._internal._upstream import is_deterministic
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
-from pyro_amp.diagnostics.coordinates import FromVector, Slot, Unsuitable, varies
+from pyro_amp.diagnostics.coordinates import FromVector, Slot, varies
+from pyro_amp.diagnostics.scoring import Unsuitable
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.enumeration import Elimination
 from pyro_amp.posterior.sites import Site, sample_sites, total
@@ -31,7 +32,7 @@ class Density(NamedTuple):
 
     Attributes:
         slots: Where each continuous latent site lies in the vector.
-        size: How many numbers all its sites have, data included.
+        float32_size: How many float32 numbers its sites have, data included.
         nesting: The number of batch dimensions, if there are discrete sites to sum out.
         unused: By site, the masked latent points that nothing depends on. They get their prior
             back, since they would otherwise drift for ever.
@@ -42,7 +43,7 @@ class Density(NamedTuple):
     args: tuple
     kwargs: dict
     slots: Mapping[str, Slot]
-    size: int = 0
+    float32_size: int = 0
     nesting: int | None = None
     unused: Mapping[str, Tensor] = {}
     context: Callable[[], AbstractContextManager] = nullcontext
@@ -122,8 +123,9 @@ class Density(NamedTuple):
                     "with dropout or `torch.randn`. Draw all noise with `pyro.sample`, and put "
                     "modules in `eval()` mode."
                 )
-            for _ in range(_ENUMERATION_TRIALS if elimination else 0):
-                self._check_enumeration(flat, elimination, value)  # type: ignore[arg-type]
+            if elimination:
+                for _ in range(_ENUMERATION_TRIALS):
+                    self._check_enumeration(flat, elimination, value)
 
     def _check_enumeration(self, flat: Tensor, elimination: Elimination, value: Tensor) -> None:
         """p(data, z) from a plain run must be p(data) p(z | data) from the enumerated one."""

@@ -121,7 +121,9 @@ class Export:
         self.sites = {k: s for k, s in sample_sites(traces.model).items() if k not in given}
         check_names(list(self.sites))
         tensors = {k: s for k, s in self.sites.items() if not scoring.is_factor(s)}
-        self.data = {k: s for k, s in tensors.items() if is_data(s) and not scoring.is_point_mass(s)}
+        self.data = {
+            k: s for k, s in tensors.items() if is_data(s) and not scoring.is_point_mass(s)
+        }
         with draw.context():
             self.predicted = tuple(name for name, site in self.data.items() if _can_predict(site))
         self.not_data: list[str] = []

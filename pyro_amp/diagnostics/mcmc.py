@@ -41,7 +41,9 @@ def nuts(
 ) -> "InferenceData":
     """Sample the exact posterior with NUTS, and return ArviZ data with the sampler's statistics.
 
-    It warns of divergences and of chains that disagree. This needs `pip install "pyro_amp[nuts]"`.
+    The groups are those of `to_arviz`, less the predictions and the log-likelihood if data are
+    scaled or those two would take over 100 MB. It warns of divergences and of chains that disagree.
+    This needs `pip install "pyro_amp[nuts]"`.
 
     Args:
         args: Passed to the model. They must hold all the data, not a minibatch.
@@ -77,12 +79,21 @@ def nuts(
         random_state.seed(seed)
         flat = torch.from_numpy(run["posterior"]["flat"].values).flatten(0, 1).to(start.device)
         export = Export(density.as_draw(), {FLAT: flat}, len(flat))
-        is_small = export.pointwise_bytes <= MOST_POINTWISE_BYTES
-        groups = export.groups(chains, is_small and not scoring.scaled(export.data.values()))
+        if obstacle := _obstacle_to_pointwise(export):
+            settings.tell(f"there are no predictions and no log-likelihood, since {obstacle}")
+        groups = export.groups(chains, pointwise=not obstacle)
     statistics = run["sample_stats"].rename({"logp": "lp", "depth": "tree_depth"})
     result = arviz.InferenceData(**groups, sample_stats=statistics)
     _warn_of_trouble(result, list(density.slots))
     return result
+
+
+def _obstacle_to_pointwise(export: Export) -> str | None:
+    if names := scoring.scaled(export.data.values()):
+        return f"the observed site {names[0]!r} is scaled"
+    if export.pointwise_bytes > MOST_POINTWISE_BYTES:
+        return f"they would take {export.pointwise_bytes / 1e6:,.0f} MB"
+    return None
 
 
 @contextmanager

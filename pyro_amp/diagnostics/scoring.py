@@ -18,6 +18,10 @@ from pyro_amp.posterior.enumeration import Elimination
 from pyro_amp.posterior.sites import Site, plate_sites, plate_size, points_shape, total
 
 
+class Unsuitable(ValueError):
+    """The model is refused. To NUTS, other `ValueError`s only mean that a point is impossible."""
+
+
 def _core(fn: Distribution) -> Distribution:
     while isinstance(fn, Independent | MaskedDistribution | ExpandedDistribution):
         fn = fn.base_dist
@@ -95,11 +99,17 @@ def refuse_scaled_sums(
 def refuse_subsampling(*traces: Trace | None) -> None:
     for trace in traces:
         for name, plate in plate_sites(trace).items() if trace else ():
-            if len(plate["value"]) != plate_size(plate):
-                raise ValueError(
-                    f"The plate {name!r} subsamples {len(plate['value']):,} of its "
-                    f"{plate_size(plate):,} rows, and this needs the density of all the data. Call "
-                    "it with all rows, and with no `subsample_size` or a full `subsample`."
+            rows, size = plate["value"], plate_size(plate)
+            if len(rows) != size:
+                raise Unsuitable(
+                    f"The plate {name!r} subsamples {len(rows):,} of its {size:,} rows, and this "
+                    "needs the density of all the data. Call it with all rows, and with no "
+                    "`subsample_size`."
+                )
+            if rows.tolist() != list(range(size)):
+                raise Unsuitable(
+                    f"The plate {name!r} subsamples its rows out of order, so results would be "
+                    "labelled with the wrong rows. Pass `subsample=torch.arange(size)`, or none."
                 )
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from pyro_amp._internal.warnings import warn
 from pyro_amp.diagnostics import scoring
-from pyro_amp.diagnostics.coordinates import Slot, Starting, Unsuitable, varies
+from pyro_amp.diagnostics.coordinates import Slot, Starting, varies
 from pyro_amp.diagnostics.density import IMPOSSIBLE, Density
 from pyro_amp.diagnostics.float64 import InFloat64
+from pyro_amp.diagnostics.scoring import Unsuitable
 from pyro_amp.posterior.sites import nesting_of, sample_sites
 
 T = TypeVar("T")
@@ -26,18 +27,8 @@ def find_density(
     bare = Density(model, args, kwargs, slots={})
 
     def attempt(radius: float) -> tuple[Density, Tensor]:
-        handler, trace = _start(bare, guide, radius)
-        try:
-            scoring.refuse_subsampling(trace)
-        except ValueError as error:
-            raise Unsuitable(*error.args) from None
-        if not any(slot.shape.numel() for slot in handler.slots.values()):
-            raise Unsuitable("The model has no continuous latent site, so NUTS has nothing to move.")
-        nesting = nesting_of(trace) if handler.discrete else None
-        size = sum(torch.as_tensor(site["value"]).numel() for site in sample_sites(trace).values())
-        own = bare._replace(slots=handler.slots, size=size, nesting=nesting)
+        own, flat = _lay_out(bare, guide, radius)
         density = own._replace(context=InFloat64)
-        flat = _flat(handler.numbers, handler.slots)
         try:
             density.with_gradient(flat)
         except (RuntimeError, TypeError) as error:
@@ -51,6 +42,26 @@ def find_density(
     density, flat = _retry(attempt)
     density.check(flat)
     return density, flat
+
+
+def _lay_out(bare: Density, guide: Callable | None, radius: float) -> tuple[Density, Tensor]:
+    """Run the model once, to give each of its sites a place in the vector."""
+    try:
+        handler, trace = _start(bare, guide, radius)
+        values = [torch.as_tensor(site["value"]) for site in sample_sites(trace).values()]
+        bare = bare._replace(
+            float32_size=sum(v.numel() for v in values if v.dtype == torch.float32)
+        )
+    except RuntimeError:  # As when float64 data meet float32 priors in a product.
+        bare = bare._replace(context=InFloat64)
+        handler, trace = _start(bare, guide, radius)
+    scoring.refuse_subsampling(trace)
+    if not any(slot.shape.numel() for slot in handler.slots.values()):
+        raise Unsuitable("The model has no continuous latent site, so NUTS has nothing to move.")
+    nesting = nesting_of(trace) if handler.discrete else None
+    return bare._replace(slots=handler.slots, nesting=nesting), _flat(
+        handler.numbers, handler.slots
+    )
 
 
 def find_start(density: Density, guide: Callable | None) -> Tensor:
@@ -87,7 +98,9 @@ def _start(density: Density, guide: Callable | None, radius: float) -> tuple[Sta
         trace = poutine.trace(guide).get_trace(*density.args, **density.kwargs)
         values = {name: site["value"] for name, site in sample_sites(trace).items()}
     handler = Starting(values, radius)
-    return handler, poutine.trace(handler(density.model)).get_trace(*density.args, **density.kwargs)
+    with density.context():
+        trace = poutine.trace(handler(density.model)).get_trace(*density.args, **density.kwargs)
+    return handler, trace
 
 
 def _flat(numbers: Mapping[str, Tensor], slots: Mapping[str, Slot]) -> Tensor:

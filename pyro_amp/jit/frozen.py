@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_amp.jit.backends.replay import as_function
-from pyro_amp.jit import Jit, is_switched_off
+from pyro_amp.jit.function import Jit
 from pyro_amp.jit.graph import Graph, Operation, Value
 from pyro_amp.jit.program import Program
 from pyro_amp.jit.refusal import Refusal
@@ -42,9 +42,6 @@ def freeze(jit: Jit[Result], args: tuple, moving: Tensor, runs: int) -> Frozen[R
     The caller promises that between calls, nothing changes but the values in `moving`, which is
     one of `args` and shares no memory with another tensor.
     """
-    if is_switched_off(jit.reporter.mode):
-        jit.reporter.reason = "compiling is switched off"
-        return None
     if (found := jit.program_for(*args)) is None:
         return None
     program, inputs = found

@@ -60,7 +60,10 @@ def dataset(variables: Mapping[str, Variable], chains: int | None) -> "Dataset":
         if chains is None:
             arrays[name] = dims, draws[0].numpy(force=True).copy()
         else:
-            arrays[name] = ["chain", "draw", *dims], draws.unflatten(0, (chains, -1)).numpy(force=True)
+            arrays[name] = (
+                ["chain", "draw", *dims],
+                draws.unflatten(0, (chains, -1)).numpy(force=True),
+            )
         coords |= {dim: values.numpy(force=True) for dim, values in labels.items()}
     result = require("xarray", extra="arviz").Dataset(arrays, coords)
     return result.assign_coords({k: range(n) for k, n in result.sizes.items() if k not in coords})

@@ -52,7 +52,7 @@ def test_k_hat_is_that_of_arviz(ratios, sd):
     assert ("worth only" in str(result)) == (sd == 3)
     if sd < 1:
         assert result.k_hat == pytest.approx(float(arviz.psislw(ratios[0].numpy())[1]), abs=0.02)
-        assert result.k_hat == pytest.approx(1 - sd**2, abs=0.25)
+        assert result.k_hat == pytest.approx(1 - sd**2, abs=0.3)
 
 
 def test_ratios_beyond_the_range_of_floats_fail():

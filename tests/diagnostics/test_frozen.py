@@ -1,9 +1,13 @@
+import pytest
 import torch
 
 from pyro_amp.jit import Jit
+from pyro_amp.jit.backends.c import C
+from pyro_amp.jit.backends.replay import REPLAY
 from pyro_amp.jit.frozen import freeze
 
 
+@pytest.mark.parametrize("backend", [REPLAY, C], ids=lambda b: b.name, indirect=True)
 def test_a_frozen_call_follows_its_moving_input(backend):
     def function(point, data):
         scratch = data.exp().T[1:]

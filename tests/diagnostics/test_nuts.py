@@ -50,6 +50,25 @@ def test_a_regression_has_its_closed_form():
     assert {"diverging", "energy", "lp", "tree_depth"} <= set(data.sample_stats)
 
 
+def test_float64_data_need_no_float64_priors():
+    x, y = models.regression_data(rows=2000)
+    exact = models.regression_posterior(x, y)
+    assert_moments(sample(regression, x.double(), y).posterior["weight"], exact.mean, exact.stddev)
+
+
+def test_the_switch_turns_compiling_off(monkeypatch):
+    monkeypatch.setenv("PYRO_AMP_COMPILE", "0")
+    data = brief(standard, compiled=False)
+    assert "PYRO_AMP_COMPILE" in data.sample_stats.attrs["uncompiled_because"]
+
+
+def test_a_missing_log_likelihood_is_explained(monkeypatch, capsys):
+    monkeypatch.setattr("pyro_amp.diagnostics.mcmc.MOST_POINTWISE_BYTES", 100)
+    data = brief(regression, *models.regression_data(), progress=True)
+    assert data.groups() == ["posterior", "sample_stats", "observed_data"]
+    assert "no log-likelihood, since they would take" in capsys.readouterr().err
+
+
 def test_constrained_and_dependent_supports():
     counts = torch.tensor([1.0, 4.0, 9.0])
 
@@ -187,7 +206,9 @@ def test_chains_start_from_the_guide_and_their_disagreement_is_reported():
         pyro.factor("wells", -100 * (standard().abs() - 5) ** 2)
 
     options = {"num_chains": 8, "warmup_steps": 60}
-    assert brief(model, guide=guide_of(z=dist.Normal(5.0, 0.05)), **options).posterior["z"].min() > 4
+    assert (
+        brief(model, guide=guide_of(z=dist.Normal(5.0, 0.05)), **options).posterior["z"].min() > 4
+    )
     with pytest.warns(PyroAmpWarning, match="R-hat is up to .* for 'z'"):
         brief(model, **options)
 
@@ -207,6 +228,11 @@ def subsampled():
         standard()
 
 
+def shuffled():
+    with pyro.plate("rows", 3, subsample=torch.tensor([2, 0, 1])):
+        standard()
+
+
 def unbroadcast():
     is_on = pyro.sample("is_on", dist.Bernoulli(0.5))
     pyro.sample("y", dist.Normal(standard() + 3 * is_on.sum(), 1.0), obs=torch.tensor(0.0))
@@ -220,7 +246,8 @@ def growing():
 @pytest.mark.parametrize(
     "model, cause",
     [
-        (subsampled, "'rows' subsamples"),
+        (subsampled, "'rows' subsamples 2 of its 10"),
+        (shuffled, "out of order"),
         (lambda: pyro.sample("n", dist.Poisson(1.0)), "cannot sample 'n', a Poisson"),
         (lambda: pyro.sample("b", dist.Bernoulli(0.5)), "no continuous latent"),
         (poutine.scale(standard, 0.5), "'z' is scaled"),

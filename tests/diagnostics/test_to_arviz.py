@@ -97,7 +97,9 @@ def test_each_point_of_a_hidden_chain_is_scored_given_the_others():
     data = to_arviz(model, GUIDE, num_samples=5)
     paths = torch.tensor(list(itertools.product([0, 1], repeat=4)))
     prior = moves[torch.nn.functional.pad(paths, (1, -1)), paths].log().sum(-1)
-    terms = dist.Normal(tensor(data.posterior["mean"])[:, None, None] + means[paths], 0.5).log_prob(Y)
+    terms = dist.Normal(tensor(data.posterior["mean"])[:, None, None] + means[paths], 0.5).log_prob(
+        Y
+    )
     joint = prior + terms.sum(-1)
     for t in range(4):
         exact = joint.logsumexp(-1) - (joint - terms[..., t]).logsumexp(-1)
