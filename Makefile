@@ -34,7 +34,7 @@ test-old-pyro:
 # It can be several gigabytes, so it has its own environment.
 test-newest-torch:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,nuts,test]" torch
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 # The C back end with the compiler from pip, and built by it for Arm. Some runs need qemu-aarch64.
