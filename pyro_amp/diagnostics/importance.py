@@ -6,8 +6,8 @@ See Yao, Vehtari, Simpson and Gelman (2018), "Yes, but did it work?".
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from pyro import poutine
@@ -25,6 +25,8 @@ from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import Site, sample_sites
 
 GOOD, USABLE, MANY_LATENTS = 0.5, 0.7, 100
+# k-hat is noisy: alone, it passes a guide that is ten times too narrow in about one call of three.
+LEAST_EFFECTIVE_SHARE = 0.3
 _RATIO = "pyro_amp/log_ratio"
 _EQUAL_WITHIN = 0.01  # Log ratios as close as this differ by rounding, or by too little to matter.
 _FEWEST_IN_TAIL = 5
@@ -53,35 +55,33 @@ class Diagnosis:
 
     @property
     def ok(self) -> bool:
-        """Whether `k_hat` is under the limit."""
-        return self.k_hat < self.limit
+        """Whether `k_hat` is under the limit, and the draws are worth 30% as many exact ones."""
+        share = self.effective_samples / self.num_samples
+        return self.k_hat < self.limit and share >= LEAST_EFFECTIVE_SHARE
 
     def __repr__(self) -> str:
+        lines = [
+            f"k-hat is {self.k_hat:.2f} (the limit is {self.limit:.2f}), and {self.num_samples:,} "
+            f"draws are worth {self.effective_samples:,.0f} exact ones (the least is "
+            f"{LEAST_EFFECTIVE_SHARE * self.num_samples:,.0f})."
+        ]
         if not self.ok:
-            lines = [
-                f"do not trust this guide (the limit is {self.limit:.2f}). It rarely draws values "
-                "that the posterior finds likely, so its intervals are probably too narrow, or in "
-                "the wrong place.",
+            lines += [
+                "Do not trust this guide: its intervals probably have the wrong width or place.",
                 "Try fitting for longer with a falling learning rate; then a guide with "
                 "correlations, such as AutoMultivariateNormal; then pyro_amp.nuts.",
             ]
-        elif self.k_hat >= GOOD:
-            lines = [
-                "the guide is usable, but its tails are lighter than the posterior's.",
+        elif self.k_hat >= GOOD or self.effective_samples < self.num_samples / 2:
+            lines += [
+                "The guide is usable, but its sds and tails may be off.",
                 "If intervals matter, try a richer guide, or compare with pyro_amp.nuts.",
             ]
         else:
-            lines = ["the guide covers the posterior near it. A distant mode would not show."]
-        lines[0] = f"k-hat is {self.k_hat:.2f}: {lines[0]}"
-        if self.ok and self.effective_samples < self.num_samples / 2:
-            lines.append(
-                f"Its {self.num_samples:,} draws are worth only {self.effective_samples:,.0f} "
-                "exact ones, so its means and sds may still be off. Try fitting for longer."
-            )
+            lines.append("The guide covers the posterior near it. A distant mode would not show.")
         if not self.ok and self.num_latents > MANY_LATENTS:
             lines.append(
-                f"But with {self.num_latents:,} latent values, k-hat tells little: small errors in "
-                "each add up, so it is high even if each marginal is good. Check predictions on "
+                f"But with {self.num_latents:,} latent values, this tells little: small errors in "
+                "each add up, so it fails even if each marginal is good. Check predictions on "
                 "held-out data, or compare with pyro_amp.nuts on part of the data."
             )
         return "\n".join(textwrap.fill(line, 88) for line in lines)
@@ -112,7 +112,7 @@ def diagnose(
         latents = _latents(sites, guide_sites)
         unit = scoring.common_scale([*latents, *(guide_sites[s["name"]] for s in latents)])
         scoring.refuse_scaled_sums(sites, traces.elimination, unit)
-        draw = draw._replace(extras=log_ratio._replace(unit=unit))
+        draw = draw._replace(extras=replace(log_ratio, unit=unit))
         example = {_RATIO: draw.values_of(traces)[_RATIO]}
     ratios = joined(Sampler().blocks(draw, example, count, {}), count)[_RATIO].cpu()
     if not (ratios < math.inf).all():
@@ -137,7 +137,8 @@ def pareto_shape(log_ratios: Tensor) -> float:
     return math.inf if math.isnan(shape) else shape
 
 
-class _LogRatio(NamedTuple):
+@dataclass(frozen=True)
+class _LogRatio:
     """Computes log p(data, z) - log q(z) for a draw.
 
     A latent that the guide leaves out is summed out or drawn from its prior, and so has no term.

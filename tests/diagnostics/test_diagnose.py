@@ -49,10 +49,16 @@ def test_the_ratios_of_the_exact_posterior_are_the_evidence(ratios, scale):
 def test_k_hat_is_that_of_arviz(ratios, sd):
     result = diagnose(standard, guide_of(z=dist.Normal(0.0, sd)))
     assert result.ok == (sd > 0.5)
-    assert ("worth only" in str(result)) == (sd == 3)
+    assert ("covers the posterior" in str(result)) == (sd in (0.75, 0.95))
     if sd < 1:
         assert result.k_hat == pytest.approx(float(arviz.psislw(ratios[0].numpy())[1]), abs=0.02)
         assert result.k_hat == pytest.approx(1 - sd**2, abs=0.3)
+
+
+def test_a_narrow_guide_fails_even_when_its_k_hat_happens_to_pass():
+    results = [diagnose(standard, guide_of(z=dist.Normal(0.0, 0.2))) for _ in range(10)]
+    assert any(result.k_hat < result.limit for result in results)
+    assert not any(result.ok for result in results)
 
 
 def test_ratios_beyond_the_range_of_floats_fail():
@@ -65,14 +71,19 @@ def constrained():
     shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3)))
     pyro.deterministic("first", shares[0])
     pyro.factor("penalty", -spread)
-    with pyro.plate("rows", 3), poutine.mask(mask=torch.tensor([True, False, True])):
-        with poutine.scale(scale=2.0):
-            pyro.sample("y", dist.Normal(shares, spread), obs=torch.ones(3))
+    mask = torch.tensor([True, False, True])
+    with pyro.plate("rows", 3), poutine.mask(mask=mask), poutine.scale(scale=2.0):
+        pyro.sample("y", dist.Normal(shares, spread), obs=torch.ones(3))
 
 
 @pytest.mark.parametrize(
     "kind",
-    "AutoNormal AutoLowRankMultivariateNormal AutoNormalMessenger AutoHierarchicalNormalMessenger".split(),
+    [
+        "AutoNormal",
+        "AutoLowRankMultivariateNormal",
+        "AutoNormalMessenger",
+        "AutoHierarchicalNormalMessenger",
+    ],
 )
 def test_the_ratios_are_those_of_pyros_elbo(ratios, kind, monkeypatch):
     monkeypatch.setenv("PYRO_AMP_COMPILE", "0")
