@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ FEWEST_FOR_FLOAT32 = 2000
 # In the log-density. It changes the probability of a region by at most as large a share.
 LARGEST_ERROR = 0.01
 _FIRST_CHECK, _DRAWS_A_CHECK = 32, 128
+_SECONDS_A_LOOK = 0.1  # For an error in the chains' thread.
 _GRADIENTS_A_DRAW = 10  # A low guess, by which the back end is chosen.
 
 
@@ -86,7 +87,7 @@ class _Chains:
         self._point = start.cpu().clone()
         self._numbers = self._point.numpy()
         self._lock = threading.Lock()  # There is one point, and Pyro has one stack of handlers.
-        self._error: Exception | None = None  # nutpie would keep only its text.
+        self._error: BaseException | None = None
         jit = Jit(Density.with_gradient, PYRO_WITH_GRADIENTS, mode="auto")
         runs = settings.chains * (settings.tune + settings.draws) * _GRADIENTS_A_DRAW
         self._compiled = (
@@ -115,17 +116,21 @@ class _Chains:
         )
         # Without blocking, an interrupt reaches us, in place of chains padded with NaN.
         options: dict = {"cores": 1, "save_warmup": False, "blocking": False}
+        sampler, result = nutpie.sample(model, **options, **self._settings._asdict()), None
         try:
-            sampler = nutpie.sample(model, **options, **self._settings._asdict())
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "More chains")  # Its guess at a slip of axes.
-                result = sampler.wait()
+                while result is None and not self._error:
+                    with suppress(TimeoutError):
+                        result = sampler.wait(timeout=_SECONDS_A_LOOK)
         except BaseException as error:
-            cause, self._error = self._error, RuntimeError("The run has ended.")
-            with self._lock:  # After this, no chain enters the model again.
-                raise cause or error from None
-        if self._error:
-            raise self._error
+            self._error = self._error or error
+        with self._lock:  # After this, no chain enters the model again.
+            failure = self._error
+        if failure:
+            sampler.cancel()
+            raise failure
+        assert result is not None
         result["sample_stats"].attrs.update(self._notes)
         return result
 
@@ -139,16 +144,20 @@ class _Chains:
             return find_start(self._density, self._guide)
 
         with self._lock:
-            return self._in_python(find)
+            found = self._in_python(find)
+        return np.ones_like(self._numbers) if found is None else found
 
     def _log_density(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         with self._lock:
             self._numbers[:] = point
-            if self._compiled and not self._error and (found := self._compiled()) is not None:
-                result = found.numpy()
-            else:
-                result = self._in_python(lambda: self._eager(self._density))
+            result = self._in_python(self._compiled_or_eager)
+        if result is None:  # Any harmless density will do until the chains are stopped.
+            return -float(point @ point) / 2, -point
         return result.item(-1), result[:-1]
+
+    def _compiled_or_eager(self) -> Tensor:
+        found = self._compiled() if self._compiled else None
+        return self._eager(self._density) if found is None else found
 
     def _keeper(self, *seeds: int) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
         """Makes the function that is given each draw of one chain, warm-up included."""
@@ -166,7 +175,8 @@ class _Chains:
         found = self._log_density(point)[0]
         with self._lock:
             self._numbers[:] = point
-            if not abs(found - self._in_python(lambda: self._eager(reference))[-1]) < LARGEST_ERROR:
+            expected = self._in_python(lambda: self._eager(reference))
+            if expected is not None and not abs(found - expected[-1]) < LARGEST_ERROR:
                 self._error = _TooCoarse()
 
     def _eager(self, density: Density) -> Tensor:
@@ -180,11 +190,10 @@ class _Chains:
             pass
         return self._point.new_full((len(self._point) + 1,), -math.inf)
 
-    def _in_python(self, function: Callable[[], Tensor]) -> np.ndarray:
-        if self._error:
-            raise self._error
+    def _in_python(self, function: Callable[[], Tensor]) -> np.ndarray | None:
+        """The result, or None after an error. That is kept for `run`, as nutpie would panic."""
         try:
-            return function().numpy(force=True)
+            return None if self._error else function().numpy(force=True)
         except Exception as error:
             self._error = error
-            raise
+            return None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyro
@@ -83,7 +84,7 @@ class Density(NamedTuple):
     def _scored(self, trace: Trace) -> dict[str, Site]:
         sites = {k: s for k, s in sample_sites(trace).items() if not is_deterministic(s)}
         for name, unused in self.unused.items():
-            sites[name]["mask"] = unused | sites[name]["mask"]
+            sites[name]["mask"] = unused | torch.as_tensor(sites[name]["mask"])
         return sites
 
     def find_unused(self, flat: Tensor) -> dict[str, Tensor]:
@@ -144,7 +145,8 @@ class Density(NamedTuple):
             )
 
 
-class _FromSite(NamedTuple):
+@dataclass(frozen=True)
+class _FromSite:
     """The model, with its continuous latent sites set from one more site."""
 
     model: Callable

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -67,7 +68,8 @@ def to_arviz(
     return arviz.InferenceData(**groups)
 
 
-class _Pointwise(NamedTuple):
+@dataclass(frozen=True)
+class _Pointwise:
     """Computes, for each observed site, the extras of a draw."""
 
     names: tuple[str, ...]

@@ -1,7 +1,6 @@
 """Running a model in float64, whatever its data, parameters and constants are in."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +20,18 @@ class InFloat64(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        func = Tensor.double if func is Tensor.float else func
+        if func is Tensor.float:
+            func = Tensor.double
         kwargs = {key: self._wide(value) for key, value in kwargs.items()} if kwargs else {}
         return self._wide(func(*map(self._wide, args), **kwargs))
 
-    def _wide(self, value: Any) -> object:
+    def _wide(self, value: object) -> object:
         if isinstance(value, Tensor):
             if value.dtype is not torch.float32:
                 return value
             if id(value) not in self._copies:
                 self._copies[id(value)] = value, value.double()
             return self._copies[id(value)][1]
-        if type(value) in (list, tuple):
+        if type(value) is list or type(value) is tuple:
             return type(value)(map(self._wide, value))
         return torch.float64 if value is torch.float32 else value

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +55,8 @@ def check_names(names: list[str]) -> None:
 def dataset(variables: Mapping[str, Variable], chains: int | None) -> "Dataset":
     """The draws, dealt to `chains` in equal runs. With None, the first draw alone, as data."""
     check_names(list(variables))
-    arrays, coords = {}, {}
+    arrays = {}
+    coords: dict[str, np.ndarray] = {}
     for name, (draws, dims, labels) in variables.items():
         draws = draws.float() if draws.dtype is torch.bfloat16 else draws
         if chains is None:

@@ -213,7 +213,7 @@ def test_chains_start_from_the_guide_and_their_disagreement_is_reported():
         brief(model, **options)
 
 
-def test_an_error_in_the_model_comes_through():
+def test_an_error_in_the_model_comes_through(capfd):
     def model():
         if standard() > 2.5:
             raise KeyError("far out")
@@ -221,6 +221,7 @@ def test_an_error_in_the_model_comes_through():
     with pytest.raises(KeyError, match="far out"):
         sample(model)
     assert not pyro.poutine.runtime.am_i_wrapped()
+    assert not capfd.readouterr().err
 
 
 def subsampled():
