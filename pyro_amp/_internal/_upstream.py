@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import chain, count
 from operator import attrgetter
 from pkgutil import resolve_name
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import pyro
@@ -146,6 +146,7 @@ dispatch_modes = _for_recording(
 # Spares each operator the bookkeeping of views and versions, which `no_grad` leaves on.
 without_autograd = _private("_C._AutoDispatchBelowADInplaceOrView", torch.no_grad)
 without_function_modes = _for_recording("_C.DisableTorchFunction")
+CAN_WATCH_OPERATORS = object not in (_DispatchMode, without_function_modes)
 
 
 # What a distribution calls on the verdict about each argument.
@@ -431,3 +432,27 @@ def own_enumerated_dim(site: Any) -> int | None:
 def own_mask(distribution: MaskedDistribution) -> Tensor | bool:
     """What was passed to `.mask()`."""
     return distribution._mask
+
+
+# Keys of `vars(guide)` for a lazy guide: each holds its model in a tuple, out of the module tree.
+MODEL_FIELDS = ("_model", "_original_model")
+# The method with which such a guide runs its model and makes its parameters.
+SETUP_PROTOTYPE = "_setup_prototype"
+
+
+def compressed_sites(guide: nn.Module) -> dict[str, tuple[dict, torch.Size]]:
+    """What `AutoGaussian` or `AutoStructured` keeps of each site, with its event shape."""
+    fields, found = vars(guide), {}
+    sites = dict(fields.get("_factors") or fields.get("_sorted_sites", ()))
+    for name, shape in fields.get("_batch_shapes", {}).items() if sites else ():
+        fn = SimpleNamespace(support=sites[name]["fn"].support, batch_shape=shape)
+        sites[name] = {**sites.pop(name), "fn": fn, "is_observed": False}  # In the model's order.
+    for name, site in sites.items():
+        if site["is_observed"]:  # Only its size is kept, times that of some plates.
+            merged = set(site["cond_indep_stack"]) - fields["_plates"][name]
+            size = fields["_event_numel"][name] // torch.Size(f.size for f in merged).numel()
+            found[name] = site, torch.Size([size])
+        else:
+            transform = torch.distributions.biject_to(site["fn"].support)
+            found[name] = site, transform.forward_shape(fields["_unconstrained_event_shapes"][name])
+    return found

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from pyro_amp._internal._upstream import CAN_WATCH_OPERATORS
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import budget, structure
 from pyro_amp.jit.budget import Account, Budget
@@ -13,7 +15,7 @@ from pyro_amp.jit.capture import Capturer, is_finite
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.observed_call import ObservedCall
 from pyro_amp.jit.program import Program
-from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.refusal import CompileError, Refusal
 from pyro_amp.jit.status import SWITCH, Reporter, is_switched_off
 from pyro_amp.jit.tiers import Tiers
 
@@ -24,6 +26,7 @@ FIRST_CHECK, CHECK_GROWTH = 32, 32
 GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
 _MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
 _SWITCHED_OFF = Refusal(f"{SWITCH} is 0", "Unset it, or pass compile=True.")
+_UNKNOWN_TORCH = Refusal("this torch has moved what recording needs", "Upgrade pyro_amp.")
 _ON_A_GPU = Refusal("the default compiles only on a CPU so far", "Pass compile=True to try it.")
 
 
@@ -65,7 +68,7 @@ class Programs(Generic[Result]):
             if program.follow_new_parameters(args, tables):
                 return program
         self.recorded = [p for p in self.recorded if p.misses <= _MISSES_PER_RUN * (p.runs + 1)]
-        if refusal := self._obstacle_to_the_default(args):
+        if refusal := self._obstacle_to_recording(args):
             reporter.refuse(refusal)
             return Finished(self._eager(args))
         account = self.budget.account(args)
@@ -84,15 +87,17 @@ class Programs(Generic[Result]):
 
     def record_now(self, args: tuple) -> None:
         """Try, for a caller that knows it to pay. That costs one call, whose result is dropped."""
-        if refusal := self._obstacle_to_the_default(args):
+        if refusal := self._obstacle_to_recording(args):
             return self._reporter.refuse(refusal)
         call = ObservedCall(self._function, args, self._host)
         if call.is_setting_up:
             call = ObservedCall(self._function, args, self._host)
         self._record(args, call, self.budget.account(args))
 
-    def _obstacle_to_the_default(self, args: tuple) -> Refusal | None:
+    def _obstacle_to_recording(self, args: tuple) -> Refusal | None:
         self._tiers.is_unasked = self._reporter.mode == "auto"
+        if not CAN_WATCH_OPERATORS:
+            return _UNKNOWN_TORCH
         if not self._tiers.is_unasked:
             return None
         if is_switched_off("auto"):
@@ -108,10 +113,9 @@ class Programs(Generic[Result]):
         wait = budget.calls_to_afford(call.operators.work) if mode == "auto" else 0
         if self._must_be_finite and not is_finite(call.result):
             reporter.reason, account.waited = "the step was not finite", 0
-        elif mode == "strict" and (call.is_setting_up or call.refusal):
-            # This call stands. A trial shows what the next will do, so a refusal comes at once.
-            if self._record(args, ObservedCall(self._function, args, self._host), account):
-                reporter.reason, reporter.backend = None, "replay"
+        elif mode == "strict":
+            if program := self._record_at_once(args, call, account):
+                return program
         elif call.is_setting_up and not account.least_wait:
             reporter.reason = "the step was still making its parameters or state"
             account.waited, account.least_wait = 0, budget.FIRST_WAIT[mode]
@@ -119,13 +123,22 @@ class Programs(Generic[Result]):
             reporter.is_understood = True
             account.note_refusal(budget.GAINS_LITTLE, was_recorded=True)
             reporter.refuse(budget.GAINS_LITTLE)
-        elif wait > account.waited and not (call.refusal or account.graphs):
+        elif wait > account.waited and not (call.refusal or account.has_paid):
             reporter.is_understood, reporter.reason = True, budget.TOO_EARLY
             account.least_wait, account.refusal = wait, None
         elif program := self._record(args, call, account):
             return program
         self._tiers.calls += 1
         return Finished(call.result)
+
+    def _record_at_once(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
+        """As `_record`; but if `call` may be unlike later ones, it stands, and the next is tried."""
+        if not (call.is_setting_up or call.refusal):
+            with suppress(CompileError):  # A trusted library may have set itself up unseen.
+                return self._record(args, call, account)
+        if self._record(args, ObservedCall(self._function, args, self._host), account):
+            self._reporter.reason, self._reporter.backend = None, "replay"
+        return None
 
     def _record(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
         """Undo `call` and give a program for it; or leave it standing, and report why."""

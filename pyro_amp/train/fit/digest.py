@@ -1,7 +1,7 @@
-"""A checksum of data, to tell whether a run goes on with what it began with."""
+"""The checksums in files of release 0.2.0, which have no fingerprint to tell their run by."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,36 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from pyro_amp.train.fit.options import Options
 from pyro_amp.train.minibatches import Minibatches
 
 _MOST_ELEMENTS = 2**24  # Of a larger array, only evenly spaced rows are read.
 
 
-def digest(data: Any) -> int:
-    """Covers numbers, tensors and arrays, also in containers, loaders and datasets."""
+def other_checksums(fit: dict, options: Options) -> list[str]:
+    """Name what differs from the checksums in a file's `fit` section, if it has any."""
+    found = []
+    if "data" in fit and fit["data"] != digest([options.args, options.loader]):
+        found.append("the data in args or the loader")
+    if "kwargs" in fit and digest(options.kwargs) not in map(fit["kwargs"].get, ("began", "now")):
+        found.append("kwargs")
+    for step, checksums in fit.get("schedules", {}).items():
+        if checksums != {name: digest(own(step) * 1.0) for name, own in options.schedules.items()}:
+            return [*found, f"the schedules at step {step}"]
+    return found
+
+
+def digest(data: object) -> int:
+    """Make a checksum of numbers and arrays, also in containers, loaders and datasets."""
     total = 0
     for piece in _pieces(data, is_field=False, depth=8):
         total = zlib.crc32(piece, total)
     return total
 
 
-def _pieces(data: Any, is_field: bool, depth: int) -> Iterator[Any]:
+def _pieces(data: Any, is_field: bool, depth: int) -> Iterator[bytes]:
     """An object's single numbers are left out, since they are often counters."""
-    parts: Any = ()
+    parts: Iterable = ()
     if isinstance(data, int | float | np.number) and not is_field:
         yield str(data).encode()
     elif isinstance(data, Tensor | np.ndarray):
@@ -48,7 +62,7 @@ def _pieces(data: Any, is_field: bool, depth: int) -> Iterator[Any]:
         yield from _pieces(part, is_field, depth - 1)
 
 
-def _array_pieces(data: Any) -> Iterator[Any]:
+def _array_pieces(data: Tensor | np.ndarray) -> Iterator[bytes]:
     if isinstance(data, Tensor):
         if data.requires_grad or data.is_nested:  # Training changes the first kind.
             return
@@ -59,6 +73,6 @@ def _array_pieces(data: Any) -> Iterator[Any]:
         data = data[:: 1 + int(np.prod(data.shape)) // _MOST_ELEMENTS]
     if isinstance(data, Tensor):  # NumPy lacks some of torch's types.
         flat = data.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-        yield flat.view(torch.uint8).numpy()
+        yield flat.view(torch.uint8).numpy().tobytes()
     elif not data.dtype.hasobject:
         yield data.tobytes()

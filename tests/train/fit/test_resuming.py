@@ -1,6 +1,7 @@
 """What changes during a run, or between it and its rerun."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ def path(tmp_path):
     return tmp_path / "run.pt"
 
 
-def test_a_change_to_kwargs_is_carried_on_or_reported(path):
+def test_a_change_to_kwargs_is_carried_on(path):
     def fit(steps, kind=float, **options):
         kwargs = {"weight": kind(1.0)}
 
@@ -30,13 +31,12 @@ def test_a_change_to_kwargs_is_carried_on_or_reported(path):
         assert fit(steps, checkpoint=path) == fit(steps)
     path.unlink()
     fit(3, torch.tensor, checkpoint=path)
-    with pytest.warns(PyroAmpWarning, match="kwargs had changed"):
-        fit(4, torch.tensor, checkpoint=path)
+    assert fit(4, torch.tensor, checkpoint=path) == fit(4, torch.tensor)
 
 
-def test_other_schedules_are_reported(path):
+def test_other_schedules_are_refused(path):
     new_svi().fit(3, (X,), checkpoint=path, schedules={"weight": lambda step: 1.0})
-    with pytest.warns(PyroAmpWarning, match="other schedules"):
+    with pytest.raises(ValueError, match="schedule of 'weight' at step 0"):
         new_svi().fit(3, (X,), checkpoint=path, schedules={"weight": lambda step: 2.0})
 
 
@@ -85,10 +85,11 @@ def test_a_relative_path_stays_where_the_run_began(path, monkeypatch):
 
 def test_a_jump_in_a_schedule_is_no_blow_up(path):
     options = {"args": (X,), "schedules": {"weight": lambda step: 1.0 if step < 60 else 1e4}}
-    expected = new_svi().fit(120, **options)
-    assert new_svi().fit(120, recover=True, **options) == expected
+    start = partial(new_svi, compile=False)
+    expected = start().fit(120, **options)
+    assert start().fit(120, recover=True, **options) == expected
     for steps in (60, 120):
-        assert new_svi().fit(steps, recover=True, checkpoint=path, **options) == expected[:steps]
+        assert start().fit(steps, recover=True, checkpoint=path, **options) == expected[:steps]
 
 
 def test_another_validation_set_is_scored_afresh(path):
