@@ -343,3 +343,9 @@ def test_the_modules_between_a_method_and_a_function_mode():
     x = torch.ones(2)
     with Caller():
         assert 1 - x == x.sum() == __name__
+
+
+def test_a_masked_distribution_keeps_its_mask():
+    mask = torch.tensor([True, False])
+    assert torch.equal(upstream.own_mask(dist.Normal(torch.zeros(2), 1.0).mask(mask)), mask)
+    assert upstream.own_mask(dist.Normal(0.0, 1.0).mask(False)) is False
