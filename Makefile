@@ -34,7 +34,7 @@ test-old-pyro:
 # It can be several gigabytes, so it has its own environment.
 test-newest-torch:
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,test]" torch
+	.venv-newest/bin/python -m pip install --quiet --upgrade --editable ".[examples,lightning,nuts,test]" torch
 	.venv-newest/bin/python $(PYTEST) $(ARGS)
 
 # The C back end with the compiler from pip, and built by it for Arm. Some runs need qemu-aarch64.
@@ -70,7 +70,7 @@ cell2location: .venv-cell2location/installed
 
 $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python $(INSTALL) --editable ".[arviz,docs,examples,lightning,test]" pyro-ppl==1.9.2
+	$(VENV)/bin/python $(INSTALL) --editable ".[arviz,docs,examples,lightning,nuts,test]" pyro-ppl==1.9.2
 	touch $@
 
 $(VENV)/pyro-%/installed: $(VENV)/installed
