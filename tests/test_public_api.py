@@ -14,6 +14,8 @@ MODULES = [
     f"pyro_amp{part}" for part in ("", ".distributed", ".functional", ".lightning", ".optim")
 ]
 RECORD = Path(__file__).parent / "data" / "public_api_0.1.0.txt"
+# The changelog has each.
+NEW_DEFAULTS = {"compile=False": "compile='auto'", "every=1000": "every=None"}
 
 
 def parameters(value):
@@ -52,7 +54,9 @@ def public_names():
 
 
 def test_released_names_and_signatures_hold():
-    record = RECORD.read_text().replace("compile=False", "compile='auto'")  # See the changelog.
+    record = RECORD.read_text()
+    for old, new in NEW_DEFAULTS.items():
+        record = record.replace(old, new)
     released = dict(line.split(" ", 1) for line in record.splitlines())
     assert {path: describe(resolve_name(path), released[path]) for path in released} == released
 

@@ -31,7 +31,8 @@ class Capturer:
     def __init__(self, function: Callable, host: Host, tiers: Tiers, must_be_finite: bool) -> None:
         self._function, self._host, self._tiers = function, host, tiers
         self._must_be_finite = must_be_finite
-        self.varying: set[Hashable] = set()  # Paths of arguments, and addresses of links.
+        # By name, so that a resumed run records the same graphs: a path, or a variable's label.
+        self.varying: set[str] = set()
         self._constant: set[Hashable] = set()
         self._can_pad = True
 
@@ -41,10 +42,18 @@ class Capturer:
         The program must redo the call, or a resumed run would round unlike an unbroken one.
         """
         snapshot, given = call.snapshot, structure.leaves("args", args)
-        changed = {link.address for link, old, _ in snapshot.changed_links() if is_number(old)}
-        self.varying |= changed & snapshot.used_by_user
-        numbers = self.varying | {path for path, value in given.items() if is_float(value)}
-        numbers = (numbers - self._constant) & {*given, *snapshot.links}
+        self.varying |= {
+            snapshot.label(link)
+            for link, old, _ in snapshot.changed_links()
+            if is_number(old) and link.address in snapshot.used_by_user
+        }
+        numbers: set[Hashable] = {p for p, v in given.items() if is_float(v) or p in self.varying}
+        numbers |= {
+            address
+            for address, (link, value) in snapshot.links.items()
+            if is_number(value) and not link.is_fixed and snapshot.label(link) in self.varying
+        }
+        numbers -= self._constant
         with call.after() as after:
             redo = after.roll_back
 

@@ -193,11 +193,11 @@ class Jit(Generic[Result]):
 
     def state_dict(self) -> dict:
         """The counts that decide what is recorded when, and on which back end it runs."""
-        return {**self.tiers.state_dict(), "accounts": self._programs.budget.state_dict()}
+        return {**self.tiers.state_dict(), **self._programs.state_dict()}
 
     def load_state_dict(self, state: dict) -> None:
         self.tiers.load_state_dict(state)
-        self._programs.budget.load_state_dict(state.get("accounts", {}), self.tiers.has_graph)
+        self._programs.load_state_dict(state)
 
 
 def _first(inputs: list[Tensor]) -> list[Tensor]:

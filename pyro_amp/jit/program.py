@@ -1,6 +1,6 @@
 """One variant of a compiled function: its guard, its graph, and what it writes in Python."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,11 @@ class Program:
         has_writes = self.writes or self.data_writes or self.graph.written_inputs
         self.can_repeat = not (has_writes or snapshot.reads_opaque)
         self.tables = [dict(table) for table in host.tables()]
-        self._links = [(link, value) for link, value in snapshot.links.values() if is_number(value)]
+        self._links = [
+            (link, value, snapshot.label(link))
+            for link, value in snapshot.links.values()
+            if is_number(value)
+        ]
         given = structure.leaves("args", args)
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
         self.effect: Effect | None = None  # The last that it ran with,
@@ -156,12 +160,11 @@ class Program:
         self.result, self.tables = _filler(self.template), list(map(dict, tables))
         return True
 
-    def changed_numbers(self, args: tuple) -> set[Hashable]:
-        """The paths and addresses of the numbers that are not as they were recorded."""
+    def changed_numbers(self, args: tuple) -> set[str]:
+        """The paths and labels of the numbers that are not as they were recorded."""
         given = structure.leaves("args", args)
         paths = {p for p, old in self._numbers.items() if not same_value(old, given.get(p, old))}
-        links = [link for link, old in self._links if not same_value(old, link.read())]
-        return {*paths, *(link.address for link in links if not link.is_fixed)}
+        return paths | {name for link, old, name in self._links if not same_value(old, link.read())}
 
     def note_miss(self, inputs: list[Tensor]) -> None:
         """Count a flagged run, and now and then look for a quick way to foresee the next."""

@@ -73,8 +73,10 @@ class Programs(Generic[Result]):
             return Finished(self._eager(args))
         account = self.budget.account(args)
         is_early = self._tiers.calls < self._first_wait and reporter.mode != "strict"
-        if account.owed or (account.waited >= account.wait(reporter.mode) and not is_early):
+        if account.waited >= account.wait(reporter.mode) and not is_early:
             return self._observe(args, account)
+        if account.owed and (program_again := self._record_again(args, account)):
+            return program_again
         if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
             reporter.refuse(refusal)
         else:
@@ -84,6 +86,21 @@ class Programs(Generic[Result]):
         has_made_parameters = sizes != list(map(len, self._host.tables()))
         account.waited = 0 if has_made_parameters else account.waited + 1
         return Finished(result)
+
+    def _record_again(self, args: tuple, account: Account) -> Program | Finished[Result] | None:
+        """After a resume: the program for this call, if the unbroken run would have had it."""
+        account.owed -= 1
+        call = ObservedCall(self._function, args, self._host)
+        if not (call.refusal or call.is_setting_up):
+            with suppress(Refusal):
+                program = self._capturer.capture(args, call)
+                if program.graph.digest not in account.graphs:
+                    return None  # The call has been undone.
+                account.owed = max(account.owed - 1, 0)
+                return self._keep(program)
+        self._tiers.calls += 1
+        account.waited += 1
+        return Finished(call.result)
 
     def record_now(self, args: tuple) -> None:
         """Try, for a caller that knows it to pay. That costs one call, whose result is dropped."""
@@ -142,7 +159,6 @@ class Programs(Generic[Result]):
 
     def _record(self, args: tuple, call: ObservedCall, account: Account) -> Program | None:
         """Undo `call` and give a program for it; or leave it standing, and report why."""
-        was_owed, account.owed = account.owed > 0, max(account.owed - 1, 0)
         try:
             if call.refusal is not None:
                 raise call.refusal
@@ -156,14 +172,16 @@ class Programs(Generic[Result]):
             self._reporter.is_understood = False
             self._reporter.refuse(refusal)
             return None
-        digest = program.graph.digest
-        if was_owed and digest in account.graphs:
-            account.owed = max(account.owed - 1, 0)
+        if account.owed and program.graph.digest in account.graphs:
+            account.owed = max(account.owed - 2, 0)
         else:
-            account.note_recording(digest)
+            account.note_recording(program.graph.digest)
+        return self._keep(program)
+
+    def _keep(self, program: Program) -> Program:
         program.last_checked_call, program.next_check = self._tiers.calls, FIRST_CHECK
         self.recorded = [program, *self.recorded[: MOST_PROGRAMS - 1]]
-        self._reporter.digests.add(digest)
+        self._reporter.digests.add(program.graph.digest)
         self._reporter.is_understood = True
         return program
 
@@ -177,6 +195,13 @@ class Programs(Generic[Result]):
         ]
         for program in self.recorded:
             self._capturer.varying |= program.changed_numbers(args)
+
+    def state_dict(self) -> dict:
+        return {"accounts": self.budget.state_dict(), "varying": sorted(self._capturer.varying)}
+
+    def load_state_dict(self, state: dict) -> None:
+        self.budget.load_state_dict(state.get("accounts", {}), self._tiers.has_graph)
+        self._capturer.varying = set(state.get("varying", ()))
 
     def passes_check(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:
         """Make a real call on the side, in case the function reads what nothing can see."""

@@ -134,6 +134,28 @@ def test_the_default_resumes_bit_for_bit_and_its_length_changes_nothing(stop, tm
     torch.testing.assert_close(found, schools([60]), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stop", [30, 80, 81])
+def test_a_resume_is_exact_where_a_number_has_been_seen_to_change(stop, tmp_path):
+    def fit(steps, path=None):
+        def annealed(x, epoch):
+            with pyro.poutine.scale(scale=1 + 1 / (2 + epoch)):
+                model(x)
+
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        svi = SVI(annealed, AutoNormal(model_of_any_epoch), optim.Adam({}), AmpTraceELBO())
+        options = {"schedules": {"epoch": lambda step: step // 20}, "progress": False}
+        losses = svi.fit(steps, (torch.arange(50.0),), checkpoint=path, **options)
+        assert svi.report.compile_status.compiled
+        return losses, values()
+
+    def model_of_any_epoch(x, epoch):
+        model(x)
+
+    fit(stop, tmp_path / "run")
+    torch.testing.assert_close(fit(130, tmp_path / "run"), fit(130), rtol=0, atol=0)
+
+
 @pytest.mark.slow
 def test_the_default_is_quiet_without_a_compiler_or_a_cache():
     script = """

@@ -1,7 +1,6 @@
 """What changes during a run, or between it and its rerun."""
 
 import os
-from functools import partial
 
 import pytest
 import torch
@@ -85,11 +84,10 @@ def test_a_relative_path_stays_where_the_run_began(path, monkeypatch):
 
 def test_a_jump_in_a_schedule_is_no_blow_up(path):
     options = {"args": (X,), "schedules": {"weight": lambda step: 1.0 if step < 60 else 1e4}}
-    start = partial(new_svi, compile=False)
-    expected = start().fit(120, **options)
-    assert start().fit(120, recover=True, **options) == expected
+    expected = new_svi().fit(120, **options)
+    assert new_svi().fit(120, recover=True, **options) == expected
     for steps in (60, 120):
-        assert start().fit(steps, recover=True, checkpoint=path, **options) == expected[:steps]
+        assert new_svi().fit(steps, recover=True, checkpoint=path, **options) == expected[:steps]
 
 
 def test_another_validation_set_is_scored_afresh(path):
