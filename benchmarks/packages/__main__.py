@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import describe_machine
-from benchmarks.packages.programs import PROGRAMS
+from benchmarks.packages.programs import EPOCHS, PROGRAMS, STOCK_EPOCHS
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,6 +47,7 @@ def main() -> None:
     reports = []
     for name in names:
         stock, expected, _ = run(name)
+        stock *= EPOCHS / STOCK_EPOCHS if name == "cell2location" else 1
         ours, answer, report = run(name, "-m", "pyro_amp")
         difference = np.linalg.norm(answer - expected) / np.linalg.norm(expected)
         cells = f"{stock:.1f} | {ours:.1f} | {stock / ours:.2f}x | {difference:.0e}"

@@ -18,6 +18,8 @@ import torch
 
 Job = Callable[[], object]
 rng = np.random.default_rng(0)
+# cell2location's default is 30,000. Stock takes only the first few, and its time is scaled up.
+EPOCHS, STOCK_EPOCHS = 3000, 200
 
 
 def py_irt() -> Job:
@@ -43,18 +45,15 @@ def py_irt() -> Job:
 
 def pylineagt() -> Job:
     import pandas
-    from pylineaGT.mvnmm import MVNMixtureModel
+    from pylineaGT.run import run_inference
 
     centres = rng.uniform(20, 400, (4, 6))
     coverage = rng.normal(centres[rng.integers(4, size=400)], 8).clip(0).round()
     data = pandas.DataFrame(coverage, columns=[f"cov.t{i}.l1" for i in range(6)])
+    data["IS"] = data.index.astype(str)
 
-    def job():
-        model = MVNMixtureModel(4, data=data, lineages=["l1"], IS=list(map(str, range(400))))
-        model.fit(steps=500, check_conv=False, show_progr=False)
-        return model.params["mean"].detach()
-
-    return job
+    options = {"steps": 500, "check_conv": False, "show_progr": False, "store_params": False}
+    return lambda: run_inference(data, lineages=["l1"], k_interval=[3, 5], **options)[0]["NLL"]
 
 
 def cellbender() -> Job:
@@ -85,10 +84,11 @@ def cell2location() -> Job:
     from benchmarks.cell2location_workload import build_model
 
     model = build_model()
+    epochs = EPOCHS if "pyro_amp.launcher.command" in sys.modules else STOCK_EPOCHS
 
     def job():
-        model.train(max_epochs=2000, enable_progress_bar=False)
-        return model.module.guide.median()["w_sf"].detach()
+        model.train(max_epochs=epochs, enable_progress_bar=False)
+        return model.history["elbo_train"].to_numpy()[:STOCK_EPOCHS]
 
     return job
 

@@ -26,7 +26,7 @@ Kind = TypeVar("Kind")
 _SCALARS = (type(None), int, float, str, bytes)
 _SEQUENCES: tuple[type[Iterable], ...] = (list, tuple, deque)
 _OPAQUE = (*_SCALARS, Tensor, Trace, SVI, PyroOptim, Optimizer, DataLoader, ParamStoreDict)
-_MACHINERY = tuple(f"pyro_amp.{name}" for name in ("distributed", "jit", "objectives", "train"))
+_MACHINERY = tuple(f"pyro_amp.{n}" for n in "distributed jit launcher objectives train".split())
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 # Fields that lead on without adding to the path.
 _PLUMBING = {

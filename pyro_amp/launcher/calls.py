@@ -37,6 +37,11 @@ def call_from(where: Place, function: Callable, args: tuple, kwargs: dict) -> Lo
         place.reset(token)
 
 
+def package_of(function: Callable) -> str:
+    """Where its code was written, which `functools.wraps` hides."""
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+
+
 class Attachment:
     """Kept in an attribute of one of Pyro's objects, so that both die together.
 

@@ -13,10 +13,11 @@ from pyro.infer import ELBO, SVI
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from pyro_amp._internal._upstream import HANDLER_STACK
+from pyro_amp._internal._upstream import HANDLER_STACK, is_rerun_later
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit.status import is_switched_off
-from pyro_amp.launcher.calls import Place, StockCall, StockLoss, place
+from pyro_amp.launcher.calls import Attachment, Place, StockCall, StockLoss, package_of, place
+from pyro_amp.launcher.report import print_report
 from pyro_amp.launcher.runs import GradientsRun, Run, StepRun, TensorRun, ValueRun
 from pyro_amp.launcher.updates import update_in_batches
 from pyro_amp.objectives import compiling
@@ -45,6 +46,11 @@ _replaced: dict[tuple[type, str], tuple[Callable, Callable]] = {}  # Pyro's meth
 _warned_of: set[str] = set()
 
 
+class _ElboRuns(Attachment):
+    def __init__(self) -> None:
+        self.by_method: dict[str, Run] = {}
+
+
 def install() -> AbstractContextManager:
     """Put Pyro's own training steps and ELBOs on the fast path, here and in child processes.
 
@@ -61,8 +67,9 @@ def install() -> AbstractContextManager:
             )
     elif not _replaced:
         for kind, name, ours in list(_patches()):
-            _replaced[kind, name] = vars(kind)[name], wraps(vars(kind)[name])(ours)
-            setattr(kind, name, ours)
+            if package_of(stock := vars(kind)[name]) == "pyro":  # Another's patch must still run.
+                _replaced[kind, name] = stock, wraps(stock)(ours)
+                setattr(kind, name, ours)
         _set_python_path([_STARTUP])
         undo.callback(uninstall)
     return undo
@@ -78,11 +85,14 @@ def uninstall() -> None:
 
 
 def load_ipython_extension(shell: object) -> None:
+    """`%load_ext pyro_amp`."""
     install()
 
 
 def unload_ipython_extension(shell: object) -> None:
+    """`%unload_ext pyro_amp`. It reports at once, as a notebook shows nothing at exit."""
     uninstall()
+    print_report()
 
 
 def _set_python_path(first: list[str]) -> None:
@@ -102,7 +112,7 @@ def _patches() -> Iterator[tuple[type, str, Callable]]:
 
 def _is_active() -> bool:
     # An `SVI` keeps its ELBO's bound methods, so ours may be called after `uninstall`.
-    return bool(_replaced) and place.get() is Place.OUTSIDE
+    return bool(_replaced) and not is_rerun_later() and place.get() is Place.OUTSIDE
 
 
 def _step(stock: Callable) -> Callable:
@@ -119,15 +129,20 @@ def _step(stock: Callable) -> Callable:
 
 
 def _elbo_method(kind: type, name: str) -> Callable:
-    stock, attribute = vars(kind)[name], f"_pyro_amp_{name}"
+    stock = vars(kind)[name]
 
     def method(self: ELBO, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> Loss:
-        if place.get() is Place.IN_A_PASS and type(self) is kind and kind in JIT_CLASSES:
+        if kind in JIT_CLASSES and type(self) is kind and place.get() is Place.IN_A_PASS:
             return getattr(kind.__base__, name)(self, model, guide, *args, **kwargs)
-        if not _is_active() or isinstance(self, AmpELBO | Routed) or compiling.PYRO.obstacle():
+        if isinstance(self, AmpELBO | Routed) or not _replaced:
             return stock(self, model, guide, *args, **kwargs)
-        if (run := vars(self).get(attribute)) is None:
-            run = vars(self)[attribute] = _RUNS[name](model)
+        # At the first call of any kind: a later attribute would fail the guard of a compiled step.
+        if (runs := vars(self).get("_pyro_amp_runs")) is None:
+            runs = vars(self)["_pyro_amp_runs"] = _ElboRuns()
+        if not _is_active() or compiling.PYRO.obstacle():
+            return stock(self, model, guide, *args, **kwargs)
+        if (run := runs.by_method.get(name)) is None:
+            run = runs.by_method[name] = _RUNS[name](model)
         return run(StockCall.of(StockLoss(method, (self,)), model, guide, args, kwargs))
 
     return method

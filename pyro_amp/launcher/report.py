@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 
 from pyro import poutine
+from pyro.poutine.reparam_messenger import ReparamHandler
 
 from pyro_amp.jit.budget import TOO_EARLY
 
@@ -66,14 +67,15 @@ def is_set(variable: str) -> bool:
 
 
 def name_of(model: Callable) -> str:
-    model = poutine.unwrap(model)
+    while isinstance(model := poutine.unwrap(model), ReparamHandler):
+        model = model.fn
     named = model if hasattr(model, "__qualname__") else type(model)
     return f"{named.__module__}.{named.__qualname__}".removeprefix("__main__.")
 
 
 def tally_of(model: Callable, unit: str) -> Tally:
     if not tallies:  # Unlike `atexit`, this also runs at the end of a forked worker.
-        Finalize(None, _print, exitpriority=0)
+        Finalize(None, print_report, exitpriority=0)
     key = name_of(model), unit
     return tallies.get(key) or tallies.setdefault(key, Tally())
 
@@ -86,7 +88,8 @@ def lines() -> list[str]:
     return found if more <= 1 else [*found[:_MOST_LINES], f"pyro_amp: and {more} more."]
 
 
-def _print() -> None:
+def print_report() -> None:
+    """Tell of the calls since the last report."""
     if tallies and not is_set(QUIET):
         print(*lines(), sep="\n", file=sys.stderr, flush=True)
     tallies.clear()

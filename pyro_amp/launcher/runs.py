@@ -9,6 +9,7 @@ import pyro
 import torch
 from pyro.infer import SVI
 from pyro.infer.util import zero_grads
+from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor
 
 from pyro_amp._internal import _upstream as upstream
@@ -22,7 +23,7 @@ from pyro_amp.objectives.passes import Loss, as_floats, total
 from pyro_amp.objectives.separate import Pass
 
 VERIFY_EVERY = 10
-_UNDER_AUTOCAST = "the step runs under torch.autocast or torch.func"
+_UNDER_AUTOCAST = "the step runs under torch.autocast"
 _NOT_FINITE = "the loss was not finite"
 
 
@@ -61,12 +62,12 @@ class Run(Attachment, ABC):
             tally.backends[reporter.backend] += 1
         elif tally.reason is None or reason != budget.TOO_EARLY:
             tally.reason = reason
-        self._was_finite = reason in (None, _UNDER_AUTOCAST) or _is_finite(loss)
+        self._was_finite = reason is None or _is_finite(loss)
         return loss
 
     def _obstacle(self) -> str | None:
         """Why the compiler should not even look at this call."""
-        if upstream.any_autocast_enabled() or upstream.is_transforming():
+        if upstream.any_autocast_enabled():
             return _UNDER_AUTOCAST
         if self._wait:
             self._wait -= 1
@@ -183,7 +184,7 @@ def _pass_compiler(stock: Callable[[StockCall], Loss]) -> Jit:
 def _fill_in_reported_params() -> None:
     """A loop that traces the parameters may use their values, where `SVI` needs only a link."""
     store = pyro.get_param_store()
-    for handler in upstream.HANDLER_STACK:
+    for handler in (h for h in upstream.HANDLER_STACK if isinstance(h, TraceMessenger)):
         for name, site in handler.trace.nodes.items():
             if type(site.get("value")) is SimpleNamespace:
                 site["value"] = store[name] if name in store else site["value"].unconstrained()

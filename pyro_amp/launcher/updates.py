@@ -12,11 +12,13 @@ from pyro_amp._internal._upstream import mark_stepped
 from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.memory import overlap
 from pyro_amp.launcher._upstream import admit_to_optim, clip_limits
-from pyro_amp.launcher.calls import Attachment
+from pyro_amp.launcher.calls import Attachment, package_of
 from pyro_amp.objectives.separate import Pass
 from pyro_amp.optim.batches import SEPARABLE, Plan, new_optimizer
 from pyro_amp.optim.graph_update import GraphUpdate
 from pyro_amp.optim.state import optimizer_of
+
+_UNPATCHED = {"pyro", "pyro_amp"}
 
 
 class _LastPlan(Attachment, Plan):
@@ -98,6 +100,7 @@ class JoinedUpdate:
         trained, params = step.leaves, set(step.params.values())
         if (
             type(optim).__call__ not in (PyroOptim.__call__, PyroLRScheduler.__call__)
+            or {package_of(type(optim).__call__), package_of(PyroOptim.__call__)} - _UNPATCHED
             or not (trained and step.can_be_updated_in_graph)
             or not all(param in params and param in optim.optim_objs for param in trained)
         ):

@@ -7,6 +7,7 @@ import os
 import pickle
 import warnings
 import weakref
+from unittest import mock
 
 import pyro
 import pyro.distributions as dist
@@ -195,6 +196,62 @@ def test_own_methods_of_subclasses_run_in_every_step(c_backend):
     assert_as_stock(lambda: steps(Counting(model, guide, update(), Trace_ELBO())))
 
 
+@pytest.mark.parametrize("comes_first", [True, False])
+@pytest.mark.parametrize("kind, name", [(SVI, "step"), (optim.PyroOptim, "__call__")])
+def test_another_patch_of_pyro_runs_in_every_step(kind, name, comes_first, c_backend):
+    if not comes_first:
+        pyro_amp.install()
+    with mock.patch.object(kind, name, autospec=True, side_effect=vars(kind)[name]) as patch:
+        pyro_amp.install()
+        steps(SVI(model, guide, sgd(), Trace_ELBO()))
+    assert patch.call_count == STEPS and compiled_calls()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+def test_a_loss_that_has_been_compiled_can_still_be_traced():
+    def program():
+        elbo = Trace_ELBO()
+        fixed = lambda data: pyro.sample("loc", dist.Normal(0.0, 1.0))  # noqa: E731
+        loss = lambda data: elbo.differentiable_loss(model, fixed, data)  # noqa: E731
+        for _ in range(STEPS):
+            loss(DATA)
+        return torch.jit.trace(loss, DATA, check_trace=False)(DATA + 1)
+
+    assert_as_stock(program)
+
+
+def test_state_that_was_loaded_is_used(c_backend):
+    def program():
+        steps(first := SVI(model, guide, OPTIMIZERS["scheduled"](), Trace_ELBO()))
+        first.optim.step()
+        second = SVI(model, guide, OPTIMIZERS["scheduled"](), Trace_ELBO())
+        second.optim.set_state(copy.deepcopy(first.optim.get_state()))
+        return steps(second, 3)
+
+    assert_as_stock(program)
+
+
+def test_a_held_out_loss_does_not_cost_the_step_its_graph():
+    with pyro_amp.install():
+        steps(svi := SVI(model, guide, sgd(), Trace_ELBO()))
+        before = compiled_calls()
+        svi.evaluate_loss(DATA)
+        steps(svi)
+    assert compiled_calls() == before + STEPS
+
+
+def test_our_svi_can_load_and_evaluate_a_stock_elbo(tmp_path):
+    with pyro_amp.install():
+        svi = pyro_amp.SVI(model, guide, sgd(), Trace_ELBO())
+        steps(svi, 1)
+        svi.save(tmp_path / "fit.pt")
+        saved = values()
+        pyro.clear_param_store()
+        svi.load(tmp_path / "fit.pt")
+        svi.evaluate_loss(DATA)
+    assert values() == saved
+
+
 def test_a_step_that_is_not_finite_does_what_it_does_in_pyro(c_backend):
     def program():
         svi = SVI(model, guide, sgd(), Trace_ELBO())
@@ -346,6 +403,16 @@ def test_verifying_shows_a_graph_that_is_wrong(monkeypatch):
             steps(svi)
     (tally,) = report.tallies.values()
     assert tally.loss_difference > 0.1
+
+
+def test_the_notebook_extension_reports_when_it_is_unloaded(capsys):
+    pyro_amp.load_ipython_extension(None)
+    svi = SVI(poutine.scale(poutine.reparam(model, {}), 2.0), guide, sgd(), Trace_ELBO())
+    steps(svi)
+    pyro_amp.unload_ipython_extension(None)
+    steps(svi)
+    assert capsys.readouterr().err.startswith(f"pyro_amp: {__name__}.model: 6 of {STEPS} steps")
+    assert not report.tallies
 
 
 def test_gp_train():
