@@ -166,7 +166,7 @@ STATEMENTS = [
     "if flag: print('epoch', epoch)",
     "config.count += 1\n    if config.count % 5 == 0: print(config.count)",
     "tensor.note = 0.5 * getattr(tensor, 'note', 1.0) + 0.6",
-    "other.mul_(0.9).add_(0.2); mean = mean * other",
+    "other.mul_(0.9).add_(0.2); mean = mean * other.clone()",
     "c = pyro.param('r{i}', lambda: torch.tensor(np.random.rand())); mean = mean + c.float()",
     "if flag: config.left = dist.Normal(mean.detach() + 1, 1.0)",
     "if flag: calls.append(1)",

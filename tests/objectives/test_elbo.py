@@ -136,6 +136,7 @@ def test_half_parameters_are_refused(dtype):
             AmpTraceELBO().loss_and_grads(function, function)
 
 
+@pytest.mark.stays_eager
 def test_state_dict_and_copies():
     elbo = AmpTraceELBO(dtype=torch.float16, compile=True)
     elbo.load_state_dict({"scale": 0.25, "clean_steps": 7})

@@ -49,6 +49,7 @@ def test_evaluate_loss(name, make):
     assert ours.compile_status.compiled
 
 
+@pytest.mark.stays_eager
 def test_a_few_evaluations_record_nothing():
     elbo, guide, data = AmpTraceELBO(compile=True), AutoNormal(regression), regression_data()
     for _ in range(EAGER_CALLS):

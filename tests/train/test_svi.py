@@ -185,7 +185,7 @@ class TestFit:
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     @pytest.mark.filterwarnings("ignore:Skipped an update", "ignore:A step was not finite")
-    @pytest.mark.parametrize("compile", [False, True])
+    @pytest.mark.parametrize("compile", [False, "strict"])
     @pytest.mark.parametrize("validate", [False, True])
     def test_a_nan_batch_is_skipped_and_its_site_named(self, validate, compile, no_inductor):
         pyro.enable_validation(validate)
