@@ -6,6 +6,9 @@ from pyro_amp._internal.warnings import PyroAmpWarning
 from pyro_amp.diagnostics import diagnose, nuts, to_arviz
 from pyro_amp.functional import functional_call, override_params
 from pyro_amp.jit import CompileError
+from pyro_amp.launcher.patches import install, uninstall
+from pyro_amp.launcher.patches import load_ipython_extension as load_ipython_extension
+from pyro_amp.launcher.patches import unload_ipython_extension as unload_ipython_extension
 from pyro_amp.objectives.any_loss import AmpLoss
 from pyro_amp.objectives.audit import audit
 from pyro_amp.objectives.elbo import AmpTraceELBO, AmpTraceEnumELBO, AmpTraceMeanFieldELBO
@@ -33,6 +36,7 @@ __all__ = [
     "diagnose",
     "distributed",
     "functional_call",
+    "install",
     "keep_float32",
     "load",
     "materialize",
@@ -41,4 +45,5 @@ __all__ = [
     "override_params",
     "summarize",
     "to_arviz",
+    "uninstall",
 ]
