@@ -17,7 +17,7 @@ from pyro_amp.diagnostics.scoring import Unsuitable, is_point_mass
 from pyro_amp.posterior.sites import Site, is_plate
 
 
-class Slot(NamedTuple):
+class SitePlace(NamedTuple):
     """Where a site's unconstrained numbers lie in the flat vector of all of them."""
 
     start: int
@@ -77,7 +77,7 @@ class _Constraining(Messenger, ABC):
 class FromVector(_Constraining):
     """Takes the numbers from `flat`."""
 
-    def __init__(self, flat: Tensor, slots: Mapping[str, Slot]) -> None:
+    def __init__(self, flat: Tensor, slots: Mapping[str, SitePlace]) -> None:
         super().__init__()
         self._flat, self._slots = flat, slots
 
@@ -107,7 +107,7 @@ class Starting(_Constraining):
     def __init__(self, values: Mapping[str, Tensor], radius: float) -> None:
         super().__init__()
         self._values, self._radius = values, radius
-        self.slots: dict[str, Slot] = {}
+        self.slots: dict[str, SitePlace] = {}
         self.numbers: dict[str, Tensor] = {}
 
     def _numbers(self, msg: Site, transform: Transform) -> Tensor:
@@ -124,7 +124,7 @@ class Starting(_Constraining):
                 f"model {tuple(shape)}. Pass a guide for this model and data, or none."
             )
         start = max((slot.end for slot in self.slots.values()), default=0)
-        self.slots[name] = Slot(start, numbers.shape, shape, numbers.dtype)
+        self.slots[name] = SitePlace(start, numbers.shape, shape, numbers.dtype)
         self.numbers[name] = numbers
         return numbers
 

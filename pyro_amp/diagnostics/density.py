@@ -16,7 +16,7 @@ from torch import Tensor
 from pyro_amp._internal._upstream import is_deterministic
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
-from pyro_amp.diagnostics.coordinates import FromVector, Slot, varies
+from pyro_amp.diagnostics.coordinates import FromVector, SitePlace, varies
 from pyro_amp.diagnostics.scoring import Unsuitable
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.enumeration import Elimination
@@ -43,7 +43,7 @@ class Density(NamedTuple):
     model: Callable
     args: tuple
     kwargs: dict
-    slots: Mapping[str, Slot]
+    slots: Mapping[str, SitePlace]
     float32_size: int = 0
     nesting: int | None = None
     unused: Mapping[str, Tensor] = {}
@@ -150,7 +150,7 @@ class _FromSite:
     """The model, with its continuous latent sites set from one more site."""
 
     model: Callable
-    slots: Mapping[str, Slot]
+    slots: Mapping[str, SitePlace]
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         size = max(slot.end for slot in self.slots.values())

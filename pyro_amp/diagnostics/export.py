@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.diagnostics import scoring
-from pyro_amp.posterior.datasets import Variable, check_names, dataset, of_site, require
+from pyro_amp.posterior.datasets import DatasetVariable, check_names, dataset, of_site, require
 from pyro_amp.posterior.draw import Draw, Traces, Values
 from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import Site, is_data, points_shape, sample_sites
@@ -178,14 +178,14 @@ class Export:
         site = self.data[name]
         return self._examples[name].expand(points_shape(site) + site["fn"].event_shape)
 
-    def _points(self, name: str, draws: Tensor, has_events: bool = True) -> Variable:
+    def _points(self, name: str, draws: Tensor, has_events: bool = True) -> DatasetVariable:
         """Draws for an observed site, less its masked points, which ArviZ would take for data."""
         whole, mask = of_site(self.data[name], draws, has_events), self._examples.get(_MASK + name)
         if mask is None or mask.all():
             return whole
         dim = f"{name}_unmasked"
         labels = {dim: mask.flatten().nonzero()[:, 0]}
-        return Variable(draws[:, mask], [dim, *whole.dims[mask.dim() :]], labels)
+        return DatasetVariable(draws[:, mask], [dim, *whole.dims[mask.dim() :]], labels)
 
 
 def _announce(size: int) -> None:

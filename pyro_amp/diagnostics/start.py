@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_amp._internal.warnings import warn
 from pyro_amp.diagnostics import scoring
-from pyro_amp.diagnostics.coordinates import Slot, Starting, varies
+from pyro_amp.diagnostics.coordinates import SitePlace, Starting, varies
 from pyro_amp.diagnostics.density import IMPOSSIBLE, Density
 from pyro_amp.diagnostics.float64 import InFloat64
 from pyro_amp.diagnostics.scoring import Unsuitable
@@ -103,7 +103,7 @@ def _start(density: Density, guide: Callable | None, radius: float) -> tuple[Sta
     return handler, trace
 
 
-def _flat(numbers: Mapping[str, Tensor], slots: Mapping[str, Slot]) -> Tensor:
+def _flat(numbers: Mapping[str, Tensor], slots: Mapping[str, SitePlace]) -> Tensor:
     for name in [*slots, *numbers]:
         if name not in numbers or name not in slots or numbers[name].shape != slots[name].shape:
             raise varies(name)

@@ -16,7 +16,7 @@ from pyro_amp.jit.status import Reporter
 from pyro_amp.jit.tiers import Tiers
 
 
-class Run(NamedTuple, Generic[Result]):
+class CallResult(NamedTuple, Generic[Result]):
     """What `Jit.run` did."""
 
     result: Result  # Without its tensors, if an effect has used them up.
@@ -64,7 +64,7 @@ class Jit(Generic[Result]):
         effect_for: Callable[[Result], Effect | None] | None = None,
         most: int = 1,
         upcoming: tuple | None = None,
-    ) -> Run[Result]:
+    ) -> CallResult[Result]:
         """Make the call: by a program whose guard holds, by one recorded now, or else eagerly.
 
         Args:
@@ -73,17 +73,17 @@ class Jit(Generic[Result]):
             upcoming: `args` with a `Feed` in place of each that differs between those calls.
         """
         if refusal := self._host.obstacle() or (tracer_obstacle() if has_tracer() else None):
-            return Run(self.run_eagerly(args, refusal))
+            return CallResult(self.run_eagerly(args, refusal))
         for program in self._programs.recorded:
             if run := self._try(program, args, effect_for, most, upcoming):
                 return run
         found = self._programs.serve_miss(args)
         if isinstance(found, Finished):
-            return Run(found.result)
+            return CallResult(found.result)
         if run := self._try(found, args, effect_for, most, upcoming):
             return run
         self.reporter.reason = "the graph could not finish the step"
-        return Run(self.run_eagerly(args))
+        return CallResult(self.run_eagerly(args))
 
     def _try(
         self,
@@ -92,7 +92,7 @@ class Jit(Generic[Result]):
         effect_for: Callable[[Result], Effect | None] | None,
         most: int,
         upcoming: tuple | None,
-    ) -> Run[Result] | None:
+    ) -> CallResult[Result] | None:
         """Run a program. If its guard or a check fails, nothing changes, and this gives None."""
         inputs = program.inputs_for(args)
         if inputs is None or (program.early_test and program.early_test.failures(inputs)):
@@ -107,12 +107,12 @@ class Jit(Generic[Result]):
         takes_effect = tier.takes_effects and not program.data_writes
         effect = effect_for(program.template) if effect_for and takes_effect else None
 
-        run: Run[Result] | None
+        run: CallResult[Result] | None
         if effect is None:
             outputs = program.run(
                 tier.ready.get(None) or self.tiers.code(tier, None, inputs), inputs
             )
-            run = None if outputs is None else Run(program.result(outputs))
+            run = None if outputs is None else CallResult(program.result(outputs))
         else:
             if effect is not program.effect:
                 program.join(effect, inputs)
@@ -128,7 +128,7 @@ class Jit(Generic[Result]):
                     [outputs[0].item()] if (outputs := program.run(code, _first(given))) else []
                 )
             effect.advance(len(applied))
-            run = Run(program.template, applied) if applied else None
+            run = CallResult(program.template, applied) if applied else None
 
         if run is None:
             program.note_miss(inputs)

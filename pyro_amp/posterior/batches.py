@@ -22,7 +22,7 @@ class Places(NamedTuple):
     size: int
 
 
-class Batch(NamedTuple):
+class PlacedBatch(NamedTuple):
     """A batch as arguments. Without `places`, its rows follow those of the batch before it."""
 
     args: tuple
@@ -39,13 +39,13 @@ class _Minibatches(Protocol):
     def epoch(self, skip: int = 0) -> Iterator[tuple]: ...
 
 
-def batches(loader: Iterable) -> Iterator[Batch]:
+def batches(loader: Iterable) -> Iterator[PlacedBatch]:
     """Go through `loader` once. Loaders give None for a batch that they dropped."""
     is_empty = True
     for batch, places in _with_places(loader):
         if batch is not None:
             is_empty = False
-            yield Batch(tuple(batch) if isinstance(batch, list | tuple) else (batch,), places)
+            yield PlacedBatch(tuple(batch) if isinstance(batch, list | tuple) else (batch,), places)
     if is_empty:
         raise ValueError("The loader gave no batches, so there is nothing to summarise.")
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _ARVIZ_DIMS = {"chain", "draw"}
 
 
-class Variable(NamedTuple):
+class DatasetVariable(NamedTuple):
     """Values with a row for each draw, and names for their other dimensions."""
 
     draws: Tensor
@@ -35,7 +35,7 @@ def require(module: str, extra: str) -> ModuleType:
         raise ImportError(message, name=module) from error
 
 
-def of_site(site: Site, draws: Tensor, has_events: bool = True) -> Variable:
+def of_site(site: Site, draws: Tensor, has_events: bool = True) -> DatasetVariable:
     """Draws of a site's value, or without `has_events`, of a number for each of its points."""
     shape = draws.shape[1:]
     batch_dims = len(shape) - (len(site["fn"].event_shape) if has_events else 0)
@@ -44,7 +44,7 @@ def of_site(site: Site, draws: Tensor, has_events: bool = True) -> Variable:
         if -dim <= batch_dims and plate.size == shape[batch_dims + dim]:
             suffix = "_plate" if plate.name in _ARVIZ_DIMS else ""
             dims[batch_dims + dim] = plate.name + suffix
-    return Variable(draws, dims)
+    return DatasetVariable(draws, dims)
 
 
 def check_names(names: list[str]) -> None:
@@ -52,7 +52,7 @@ def check_names(names: list[str]) -> None:
         raise ValueError(f"ArviZ keeps the name {some_of(taken)} for a dimension. Rename the site.")
 
 
-def dataset(variables: Mapping[str, Variable], chains: int | None) -> "Dataset":
+def dataset(variables: Mapping[str, DatasetVariable], chains: int | None) -> "Dataset":
     """The draws, dealt to `chains` in equal runs. With None, the first draw alone, as data."""
     check_names(list(variables))
     arrays = {}

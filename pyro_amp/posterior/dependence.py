@@ -17,7 +17,7 @@ from torch.distributions import Distribution, Independent
 
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.posterior.draw import Draw, Values
-from pyro_amp.posterior.noise import Noise, NoiseHook
+from pyro_amp.posterior.noise import NoiseHook, OperatorNoise
 from pyro_amp.posterior.sites import Site, plate_sites
 
 # For each site that can be joined: the dimension of its rows, from the right, or None if global.
@@ -26,7 +26,7 @@ _Key = tuple[str, int]  # A place in the program, and how much noise has been dr
 _TOLERANCE = 1e-4
 
 
-class Part(NamedTuple):
+class BatchPart(NamedTuple):
     """Which of a batch's `total` rows another batch has."""
 
     rows: list[int]
@@ -74,10 +74,10 @@ class Experiment(Messenger):
         plate_lengths: How many rows each of its plates has.
     """
 
-    def __init__(self, draw: Draw, earlier: "tuple[Experiment, Part] | None" = None) -> None:
+    def __init__(self, draw: Draw, earlier: "tuple[Experiment, BatchPart] | None" = None) -> None:
         self._earlier = earlier
         # Noise is filed under the site before it, so a loop that runs longer upsets no other site.
-        self.noise: dict[_Key, Noise] = {}
+        self.noise: dict[_Key, OperatorNoise] = {}
         self.samples: dict[_Key, tuple[Distribution, Tensor]] = {}
         self._counts: dict[str, int] = {}
         self._place, self._count_before, self._batch_shape = "", 0, torch.Size()
@@ -125,16 +125,16 @@ class Experiment(Messenger):
     def _pyro_post_choice(self, msg: Message) -> None:
         """Give an enumerated site another value if its posterior changed, however sure that is."""
         logits, value = msg["args"][0], cast(Tensor, msg["value"])
-        expected, is_same = self._file(Noise(value, [logits]), "choice")
+        expected, is_same = self._file(OperatorNoise(value, [logits]), "choice")
         if expected is not None:
             msg["value"] = expected if is_same else (expected + 1) % len(logits)
 
-    def _on_noise(self, noise: Noise) -> None:
+    def _on_noise(self, noise: OperatorNoise) -> None:
         value, shape = noise.value, self._batch_shape
         if len(shape) > 1 and value.dim() == 2 and len(value) == shape.numel() != shape[0]:
             # `Categorical` flattens its batch dimensions.
             value, *parameters = (t.unflatten(0, shape) for t in (value, *noise.parameters))
-            noise = Noise(value, parameters)
+            noise = OperatorNoise(value, parameters)
         expected, is_same = self._file(noise, self._place)
         if expected is not None and is_same:
             value.copy_(expected)
@@ -143,12 +143,12 @@ class Experiment(Messenger):
             is_choice = not value.is_floating_point() and noise.parameters
             value.copy_((value + 1) % noise.parameters[0].shape[-1] if is_choice else value == 0)
 
-    def _file(self, noise: Noise, place: str) -> tuple[Tensor | None, bool]:
+    def _file(self, noise: OperatorNoise, place: str) -> tuple[Tensor | None, bool]:
         """Note a draw. Gives what these rows drew earlier, and if from the same distribution."""
         self._counts[place] = count = self._counts.get(place, 0) + 1
         if self._earlier is None:
             copies = [tensor.clone() for tensor in noise.parameters]
-            self.noise[place, count] = Noise(noise.value.clone(), copies)
+            self.noise[place, count] = OperatorNoise(noise.value.clone(), copies)
             return None, False
         earlier, part = self._earlier
         if (old := earlier.noise.get((place, count))) is None:

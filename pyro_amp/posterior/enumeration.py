@@ -29,7 +29,7 @@ class _Factor(NamedTuple):
     plates: Plates
 
 
-class _Variable(NamedTuple):
+class _EnumeratedSite(NamedTuple):
     name: str
     support: Tensor  # A row for each value.
     plates: Plates
@@ -58,7 +58,7 @@ class Elimination:
     """
 
     def __init__(self, sites: Iterable[Site], nesting: int) -> None:
-        self._variables: dict[int, _Variable] = {}
+        self._variables: dict[int, _EnumeratedSite] = {}
         self.factors: dict[str, _Factor] = {}
         for site in sites:
             if (dim := _own_dim(site)) is not None:
@@ -128,7 +128,7 @@ def _plates(site: Site) -> Plates:
     return frozenset((frame.name, dim) for dim, frame in plates_by_dim(site).items())
 
 
-def _variable(site: Site, nesting: int) -> _Variable:
+def _variable(site: Site, nesting: int) -> _EnumeratedSite:
     shape, plates = site["fn"].batch_shape, _plates(site)
     undeclared = set(range(-min(nesting, len(shape)), 0)) - {dim for _, dim in plates}
     if any(shape[dim] > 1 for dim in undeclared):
@@ -136,7 +136,7 @@ def _variable(site: Site, nesting: int) -> _Variable:
             f"The enumerated site {site['name']!r} has a batch dimension that no plate declares, "
             "so its posterior cannot be drawn. Put it in a `pyro.plate`."
         )
-    return _Variable(site["name"], site["value"].reshape(-1, *site["fn"].event_shape), plates)
+    return _EnumeratedSite(site["name"], site["value"].reshape(-1, *site["fn"].event_shape), plates)
 
 
 def _factor(site: Site, nesting: int) -> _Factor:
@@ -163,7 +163,7 @@ def _factor(site: Site, nesting: int) -> _Factor:
 
 
 def _eliminate(
-    variables: dict[int, _Variable], factors: Iterable[_Factor]
+    variables: dict[int, _EnumeratedSite], factors: Iterable[_Factor]
 ) -> tuple[dict[int, _Factor], list[Tensor]]:
     """Sum out each variable in turn.
 

@@ -13,7 +13,7 @@ from pyro_amp._internal.nested import find
 _DROPOUT = torch.ops.aten.native_dropout.default
 
 
-class Noise(NamedTuple):
+class OperatorNoise(NamedTuple):
     """What one random operator drew, and the tensors that set its distribution."""
 
     value: Tensor
@@ -23,7 +23,7 @@ class Noise(NamedTuple):
 class NoiseHook(DispatchMode):
     """Calls `hook` after each operator that draws. The hook may write to the value."""
 
-    def __init__(self, hook: Callable[[Noise], None]) -> None:
+    def __init__(self, hook: Callable[[OperatorNoise], None]) -> None:
         super().__init__()
         self._hook = hook
 
@@ -39,7 +39,7 @@ class NoiseHook(DispatchMode):
         value = find(Tensor, [result])[-1]
         takes_only_shape = func is _DROPOUT or func.overloadpacket.__name__.endswith("_like")
         parameters = [] if takes_only_shape else [t for t in find(Tensor, args) if t is not value]
-        self._hook(Noise(value, parameters))
+        self._hook(OperatorNoise(value, parameters))
         return (args[0] * value / (1 - args[1]), value) if func is _DROPOUT else result
 
 
@@ -47,7 +47,7 @@ def replaying(values: Iterable[Tensor | None]) -> NoiseHook:
     """Within this, operators draw `values` in turn. For None, and past the end, they draw anew."""
     remaining = iter(values)
 
-    def replace(noise: Noise) -> None:
+    def replace(noise: OperatorNoise) -> None:
         if (value := next(remaining, None)) is not None:
             noise.value.copy_(value)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit.refusal import summary
-from pyro_amp.posterior.batches import Batch, Places, merge, row_count, take
-from pyro_amp.posterior.dependence import Experiment, Part, RowDims
+from pyro_amp.posterior.batches import PlacedBatch, Places, merge, row_count, take
+from pyro_amp.posterior.dependence import BatchPart, Experiment, RowDims
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.sites import (
     IS_GIVEN,
@@ -64,7 +64,7 @@ class Whole:
         self._previous: tuple | None = None
         self._obstacle = ""  # Why the rows of a batch could not be told apart.
 
-    def begin_batch(self, batch: Batch, trace: Trace, names: list[str]) -> list[str]:
+    def begin_batch(self, batch: PlacedBatch, trace: Trace, names: list[str]) -> list[str]:
         """Test that the sites `names` can be joined. Gives those that this batch must summarise."""
         is_first = self._previous is None
         if is_first:
@@ -97,7 +97,7 @@ class Whole:
         elif not count:
             self._obstacle = "a batch holds no tensor or array"
         if self._previous is not None:
-            earlier = Experiment(self._draw_on(self._previous)), Part([], 0)
+            earlier = Experiment(self._draw_on(self._previous)), BatchPart([], 0)
             names = [name for name in self._names if self._dims.get(name) is None]
             self._learn(Experiment(self._draw_on(args), earlier).row_dims(names), names, trace)
 
@@ -106,7 +106,7 @@ class Whole:
         try:
             whole, count = Experiment(self._draw_on(args)), row_count(args)
             results = [
-                Experiment(self._draw_on(take(args, rows)), (whole, Part(rows, count)))
+                Experiment(self._draw_on(take(args, rows)), (whole, BatchPart(rows, count)))
                 for rows in parts
             ]
         except Exception as error:  # The model need not work on a batch that no loader gave.

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit import Mode
-from pyro_amp.posterior.batches import Batch, batches
+from pyro_amp.posterior.batches import PlacedBatch, batches
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.sites import Site, is_data, sample_sites
@@ -97,7 +97,7 @@ def summarize(
         return Draw(model, guide, (*batch, *args), dict(kwargs or {}))
 
     sampler, whole = Sampler(compile), Whole(draw_on)
-    for batch in [Batch(())] if loader is None else batches(loader):
+    for batch in [PlacedBatch(())] if loader is None else batches(loader):
         draw, traces = draw_on(batch.args).first({})
         names = _chosen(sample_sites(traces.model), sites)
         if loader is None:

@@ -36,9 +36,9 @@ def sample_in_batches(
         return stock(model, **options)
     if options.get("summary_fun") is None and not options.get("return_samples"):
         return _summaries(model, **options)
-    twin = copy.copy(model)  # Every draw is wanted, so scvi-tools' own loop gathers ours.
-    setattr(twin, upstream.SAMPLE_ONE_BATCH, partial(_draws, model.module, Sampler()))
-    return stock(twin, **options)
+    duplicate = copy.copy(model)  # Every draw is wanted, so scvi-tools' own loop gathers ours.
+    setattr(duplicate, upstream.SAMPLE_ONE_BATCH, partial(_draws, model.module, Sampler()))
+    return stock(duplicate, **options)
 
 
 def _draws(

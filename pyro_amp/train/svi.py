@@ -44,11 +44,11 @@ class SVI(pyro.infer.SVI):
 
     def __copy__(self) -> Self:
         """Make an `SVI` that shares the model, guide, optimizer and loss until given others."""
-        twin, stepper = object.__new__(type(self)), copy.copy(self._stepper)
+        duplicate, stepper = object.__new__(type(self)), copy.copy(self._stepper)
         stepper.state = copy.copy(stepper.state)
-        stepper.parts = stepper.state.parts = twin
-        vars(twin).update(vars(self), _stepper=stepper)
-        return twin
+        stepper.parts = stepper.state.parts = duplicate
+        vars(duplicate).update(vars(self), _stepper=stepper)
+        return duplicate
 
     def __setstate__(self, fields: dict) -> None:
         vars(self).update(fields)
