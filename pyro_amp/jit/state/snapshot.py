@@ -1,5 +1,7 @@
 """The lasting Python state that one observed run may have read, as it was before that run."""
 
+import builtins
+import dis
 import functools
 import gc
 import weakref
@@ -9,6 +11,7 @@ from contextvars import ContextVar
 from enum import IntEnum
 from types import (
     BuiltinMethodType,
+    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -277,6 +280,13 @@ class Snapshot:
             return Depth.NAMED
         if name not in self._library_names or name in ("__dict__", "__weakref__"):
             return None
+        if name in vars(builtins) and name[0] != "_":  # `iter(x)` does not read `self.iter`.
+            codes = (
+                *(c for c, _ in observer.trusted_code.values()),
+                *observer.watched_code.values(),
+            )
+            if not any(_may_name_attribute(code, name) for code in codes):
+                return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
         is_shared = is_users
@@ -286,6 +296,14 @@ class Snapshot:
         """Each with its old and its present value."""
         found = [(link, old, link.read()) for link, old in self.links.values()]
         return [entry for entry in found if not same_value(*entry[1:])]
+
+
+def _may_name_attribute(code: CodeType, name: str) -> bool:
+    """Whether this code has the name other than as that of a global."""
+    if name not in code.co_names:
+        return name == code.co_name or name in (c for c in code.co_consts if isinstance(c, str))
+    ops = dis.get_instructions(code)
+    return name == code.co_name or any(o.argval == name and o.opname != "LOAD_GLOBAL" for o in ops)
 
 
 def _is_library_code(value: object) -> bool:
