@@ -240,6 +240,20 @@ def test_a_held_out_loss_does_not_cost_the_step_its_graph():
     assert compiled_calls() == before + STEPS
 
 
+def test_a_counter_named_like_a_builtin_does_not_cost_the_step_its_graph():
+    class Trainer:
+        def model(self, data):
+            for layer in self.layers:  # torch calls `iter` for this.
+                model(layer(data))
+
+    with pyro_amp.install():
+        (trainer := Trainer()).layers = torch.nn.ModuleList([torch.nn.Tanh()])
+        svi = SVI(trainer.model, guide, sgd(), Trace_ELBO())
+        for trainer.iter in range(STEPS):  # noqa: B020
+            svi.step(DATA)
+    assert compiled_calls() == STEPS - 6
+
+
 def test_our_svi_can_load_and_evaluate_a_stock_elbo(tmp_path):
     with pyro_amp.install():
         svi = pyro_amp.SVI(model, guide, sgd(), Trace_ELBO())
