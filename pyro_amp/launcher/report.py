@@ -27,7 +27,7 @@ class Tally:
     reason: str | None = None  # Why the last of the others was not.
     comparisons: int = 0
     loss_difference: float = 0.0  # The largest, as a share of stock's. So is the next.
-    gradient_difference: float = 0.0
+    gradient_difference: float | None = None
     run_calls: int = 0  # Those of the latest run, which is the life of one `SVI` or ELBO.
     run_compiled: int = 0
 
@@ -46,10 +46,10 @@ class Tally:
             text += f", {'' if count == self.compiled else 'mostly '}on the {backend} back end"
         if self.comparisons:
             text += (
-                f". In {self.comparisons} comparisons with stock Pyro, the largest relative "
+                f". Comparisons with stock Pyro: {self.comparisons}. The largest relative "
                 f"difference was {self.loss_difference:.1e} in the loss"
             )
-        if self.gradient_difference:
+        if self.gradient_difference is not None:
             text += f" and {self.gradient_difference:.1e} in the gradients"
         is_warm_up = self.compiled and self.reason == TOO_EARLY and self.calls < 2 * self.compiled
         if self.reason is not None and self.compiled < 0.9 * self.calls and not is_warm_up:

@@ -86,7 +86,7 @@ class Run(Attachment, ABC):
         tally.loss_difference = max(_difference(losses[:1], losses[1:]), tally.loss_difference)
         if isinstance(results[0], Pass):
             gradients = [list(result.gradients.values()) for result in results]
-            tally.gradient_difference = max(_difference(*gradients), tally.gradient_difference)
+            tally.gradient_difference = max(_difference(*gradients), tally.gradient_difference or 0)
         self.jit.check(*arguments)  # It drops a graph that is off by more than rounding.
 
 
@@ -186,8 +186,8 @@ def _fill_in_reported_params() -> None:
     store = pyro.get_param_store()
     for handler in (h for h in upstream.HANDLER_STACK if isinstance(h, TraceMessenger)):
         for name, site in handler.trace.nodes.items():
-            if type(site.get("value")) is SimpleNamespace:
-                site["value"] = store[name] if name in store else site["value"].unconstrained()
+            if isinstance(link := site.get("value"), SimpleNamespace):
+                site["value"] = store[name] if name in store else link.unconstrained()
 
 
 def _is_finite(loss: Loss) -> bool:

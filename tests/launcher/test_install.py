@@ -416,7 +416,7 @@ def test_verifying_shows_a_graph_that_is_wrong(monkeypatch):
         with pytest.warns(pyro_amp.PyroAmpWarning, match="no guard can see"):
             steps(svi)
     (tally,) = report.tallies.values()
-    assert tally.loss_difference > 0.1
+    assert tally.loss_difference > 0.1 and tally.gradient_difference > 0.1
 
 
 def test_the_notebook_extension_reports_when_it_is_unloaded(capsys):
