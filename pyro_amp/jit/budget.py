@@ -56,7 +56,7 @@ class Account:
     unpaid: float = 0.0  # Recordings, less what their runs have paid off.
     graphs: list[str] = field(default_factory=list)  # Digests.
     runs_counted: int = 0
-    owed: int = 0  # Tries in which a resumed run may record those graphs again at once.
+    tries_to_restore: int = 0  # A resumed run records those graphs again without waiting.
     refusal: Refusal | None = None
 
     def wait(self, mode: Mode) -> float:
@@ -69,7 +69,7 @@ class Account:
     @property
     def has_paid(self) -> bool:
         """Whether a graph is known to be worth recording, so that it needs no further wait."""
-        return bool(self.owed or (self.graphs and self.unpaid < 1))
+        return bool(self.tries_to_restore or (self.graphs and self.unpaid < 1))
 
     def note_refusal(self, refusal: Refusal, was_recorded: bool) -> None:
         """Try again later, and ever more rarely, in case its cause has gone."""
@@ -109,7 +109,8 @@ class Budget:
         earlier, self._accounts = self._accounts, {}
         for kind, fields in state.items():
             account = self._accounts[kind] = Account(**fields)
-            account.owed = 2 * sum(not has_graph(digest) for digest in account.graphs)
+            # Two for each, as the first call after a load may still be setting up.
+            account.tries_to_restore = 2 * sum(not has_graph(digest) for digest in account.graphs)
             account.refusal = earlier[kind].refusal if kind in earlier else None
 
 

@@ -20,7 +20,7 @@ class CallResult(NamedTuple, Generic[Result]):
     """What `Jit.run` did."""
 
     result: Result  # Without its tensors, if an effect has used them up.
-    applied: list[float] | tuple[()] = ()  # The result's first number in each run with an effect.
+    losses: list[float] | tuple[()] = ()  # The result's first number, for each run with an effect.
 
 
 class Jit(Generic[Result]):
@@ -72,7 +72,7 @@ class Jit(Generic[Result]):
             most: With such an effect, the call may be made so many times.
             upcoming: `args` with a `Feed` in place of each that differs between those calls.
         """
-        if refusal := self._host.obstacle() or (tracer_obstacle() if has_tracer() else None):
+        if refusal := self._obstacle():
             return CallResult(self.run_eagerly(args, refusal))
         for program in self._programs.recorded:
             if run := self._try(program, args, effect_for, most, upcoming):
@@ -84,6 +84,10 @@ class Jit(Generic[Result]):
             return run
         self.reporter.reason = "the graph could not finish the step"
         return CallResult(self.run_eagerly(args))
+
+    def _obstacle(self) -> Refusal | None:
+        """Why no graph can serve a call that is made here and now."""
+        return self._host.obstacle() or (tracer_obstacle() if has_tracer() else None)
 
     def _try(
         self,
@@ -98,7 +102,7 @@ class Jit(Generic[Result]):
         if inputs is None or (program.early_test and program.early_test.failures(inputs)):
             return None
         is_due = program.runs >= program.next_check
-        if is_due and not self._programs.passes_check(program, args, inputs):
+        if is_due and not self._programs.agrees_with_eager(program, args, inputs):
             return None
         tier = program.tier
         if tier.counts.runs >= tier.review_at:
@@ -117,23 +121,24 @@ class Jit(Generic[Result]):
             if effect is not program.effect:
                 program.join(effect, inputs)
             most, feeds = self._block(program, args, most, upcoming) if most > 1 else (1, {})
-            feeds[len(inputs) + len(program.effect_inputs)] = table = effect.coefficients(most)
+            table = effect.coefficients(most)
             most = len(table) if most > 1 else 1
             given = [*inputs, *program.effect_inputs, table]
+            feeds[len(given) - 1] = table
             code = tier.ready.get(effect.key) or self.tiers.code(tier, effect.key, _first(given))
             if program.can_repeat:
-                applied = code.executable.repeat(given, most, feeds)
+                losses = code.executable.repeat(given, most, feeds)
             else:
-                applied = (
+                losses = (
                     [outputs[0].item()] if (outputs := program.run(code, _first(given))) else []
                 )
-            effect.advance(len(applied))
-            run = CallResult(program.template, applied) if applied else None
+            effect.advance(len(losses))
+            run = CallResult(program.template, losses) if losses else None
 
         if run is None:
             program.note_miss(inputs)
             return None
-        done = len(run.applied) or 1
+        done = len(run.losses) or 1
         program.runs += done
         tier.counts.runs += done
         self.tiers.calls += done
@@ -160,7 +165,7 @@ class Jit(Generic[Result]):
 
     def program_for(self, *args: Any) -> tuple[Program, list[Tensor]] | None:
         """A program for this call and its inputs, recorded now if need be. That costs one call."""
-        if refusal := self._host.obstacle() or (tracer_obstacle() if has_tracer() else None):
+        if refusal := self._obstacle():
             self.reporter.refuse(refusal)
             return None
         if (found := self._matching(args)) is None:
@@ -175,13 +180,13 @@ class Jit(Generic[Result]):
 
     def check(self, *args: Any) -> None:
         """Check now, so that the last calls of a run are not left in doubt. No call is made."""
-        found = None if self._host.obstacle() or has_tracer() else self._matching(args)
+        found = None if self._obstacle() else self._matching(args)
         if found is not None and found[0].runs > found[0].runs_checked:
-            self._programs.passes_check(found[0], args, found[1])
+            self._programs.agrees_with_eager(found[0], args, found[1])
 
     def both_ways(self, *args: Any) -> tuple[Result, Result] | None:
         """What the graph and the function give on the same noise, if one serves. It is undone."""
-        if self._host.obstacle() or has_tracer() or (found := self._matching(args)) is None:
+        if self._obstacle() or (found := self._matching(args)) is None:
             return None
         program, inputs = found
         code = program.tier.ready.get(None) or self.tiers.code(program.tier, None, inputs)

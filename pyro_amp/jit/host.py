@@ -1,5 +1,6 @@
 """What the compiler is told of the library that a function is written in."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
@@ -19,9 +20,11 @@ class Host(NamedTuple):
 
     settings: Sequence[Callable[[], Hashable]] = ()  # Switches that change what a call does.
     tables: Callable[[], Sequence[dict]] = tuple  # Global dicts in which it looks things up.
-    obstacle: Callable[[], Refusal | None] = type(None)  # Why no graph can serve a call made here.
+    obstacle: Callable[[], Refusal | None] = lambda: (
+        None
+    )  # Why no graph can serve a call made here.
     # Machinery, of which only what the user's own lines name is watched.
-    is_opaque: Callable[[object], bool] = type(sys).__instancecheck__
+    is_opaque: Callable[[object], bool] = inspect.ismodule
     ignored: Collection[str] = ()  # Attributes that mean nothing outside a call.
     # Whether an object's attribute holds notes that only the library itself looks at.
     is_scratch: Callable[[object, str], bool] = lambda holder, name: False

@@ -75,7 +75,7 @@ class Programs(Generic[Result]):
         is_early = self._tiers.calls < self._first_wait and reporter.mode != "strict"
         if account.waited >= account.wait(reporter.mode) and not is_early:
             return self._observe(args, account)
-        if account.owed and (program_again := self._record_again(args, account)):
+        if account.tries_to_restore and (program_again := self._record_again(args, account)):
             return program_again
         if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
             reporter.refuse(refusal)
@@ -89,14 +89,14 @@ class Programs(Generic[Result]):
 
     def _record_again(self, args: tuple, account: Account) -> Program | Finished[Result] | None:
         """After a resume: the program for this call, if the unbroken run would have had it."""
-        account.owed -= 1
+        account.tries_to_restore -= 1
         call = ObservedCall(self._function, args, self._host)
         if not (call.refusal or call.is_setting_up):
             with suppress(Refusal):
                 program = self._capturer.capture(args, call)
                 if program.graph.digest not in account.graphs:
                     return None  # The call has been undone.
-                account.owed = max(account.owed - 1, 0)
+                account.tries_to_restore = max(account.tries_to_restore - 1, 0)
                 return self._keep(program)
         self._tiers.calls += 1
         account.waited += 1
@@ -112,10 +112,10 @@ class Programs(Generic[Result]):
         self._record(args, call, self.budget.account(args))
 
     def _obstacle_to_recording(self, args: tuple) -> Refusal | None:
-        self._tiers.is_unasked = self._reporter.mode == "auto"
+        self._tiers.is_auto = self._reporter.mode == "auto"
         if not CAN_WATCH_OPERATORS:
             return _UNKNOWN_TORCH
-        if not self._tiers.is_unasked:
+        if not self._tiers.is_auto:
             return None
         if is_switched_off("auto"):
             return _SWITCHED_OFF
@@ -162,7 +162,7 @@ class Programs(Generic[Result]):
         try:
             if call.refusal is not None:
                 raise call.refusal
-            if self._tiers.is_unasked and call.operators.leaves_the_cpu:
+            if self._tiers.is_auto and call.operators.leaves_the_cpu:
                 raise Refusal(*_ON_A_GPU.args)
             self._forget_outdated(args)
             program = self._capturer.capture(args, call)
@@ -172,8 +172,8 @@ class Programs(Generic[Result]):
             self._reporter.is_understood = False
             self._reporter.refuse(refusal)
             return None
-        if account.owed and program.graph.digest in account.graphs:
-            account.owed = max(account.owed - 2, 0)
+        if account.tries_to_restore and program.graph.digest in account.graphs:
+            account.tries_to_restore = max(account.tries_to_restore - 2, 0)
         else:
             account.note_recording(program.graph.digest)
         return self._keep(program)
@@ -203,7 +203,7 @@ class Programs(Generic[Result]):
         self.budget.load_state_dict(state.get("accounts", {}), self._tiers.has_graph)
         self._capturer.varying = set(state.get("varying", ()))
 
-    def passes_check(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:
+    def agrees_with_eager(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:
         """Make a real call on the side, in case the function reads what nothing can see."""
         calls, reporter = self._tiers.calls, self._reporter
         in_doubt = f"{program.last_checked_call + 1} to {calls}"
@@ -220,7 +220,7 @@ class Programs(Generic[Result]):
             "Pass what changes as an argument, or keep it in an attribute.",
         )
         account = self.budget.account(args)
-        account.refusal, account.least_wait, account.owed = refusal, math.inf, 0
+        account.refusal, account.least_wait, account.tries_to_restore = refusal, math.inf, 0
         self.recorded, reporter.is_understood = [], False
         if reporter.mode == "auto":  # It is otherwise quiet, but results are in doubt.
             warn(f"Running uncompiled from now on: {refusal}")

@@ -73,7 +73,7 @@ class Tiers:
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.calls = 0
-        self.is_unasked = False  # Whether compiling is only the default, and so must not be felt.
+        self.is_auto = False  # The default uses no Inductor, prints nothing, and ignores `expect`.
         self._expected_calls = 0  # What `calls` will reach, if that has been announced.
         self._warn = warn
         self._counts: dict[str, Counts] = {}  # By digest, as are the tiers.
@@ -110,7 +110,7 @@ class Tiers:
     def tier_of(self, graph: Graph) -> Tier:
         """Equal graphs share one."""
         if (tier := self._tiers.get(graph.digest)) is None:
-            backends = [b for b in BACKENDS if not (self.is_unasked and _is_inductor(b))]
+            backends = [b for b in BACKENDS if not (self.is_auto and _is_inductor(b))]
             tier = self._tiers[graph.digest] = Tier(graph, self._counts_of(graph.digest), backends)
         return tier
 
@@ -118,7 +118,7 @@ class Tiers:
         """Choose the back end for the next runs, and say when to look again."""
         counts = tier.counts
         # The default takes no notice, so that a run's results do not depend on its length.
-        ahead = 0 if self.is_unasked else max(self._expected_calls - self.calls, 0)
+        ahead = 0 if self.is_auto else max(self._expected_calls - self.calls, 0)
         # The graph should keep its share of the calls. Its first run shows no share yet.
         share = counts.runs / max(self.calls - counts.first_call, counts.runs + 1)
         counts.expected = max(counts.expected, counts.runs + share * ahead)
@@ -160,7 +160,7 @@ class Tiers:
         if backend.compile is REPLAY.compile or (backend.name, key) in tier.built:
             return tier.executable(backend, key)
         is_slow = _is_inductor(backend) or len(tier.graph.operations) > _LONG_GRAPH
-        tell = _tell if is_slow and not self.is_unasked else logger.debug
+        tell = _tell if is_slow and not self.is_auto else logger.debug
         tell(f"compiling the step for the {backend.name} back end...")
         start = time.perf_counter()
         executable = tier.executable(backend, key)

@@ -36,7 +36,10 @@ class Params(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The loss and the gradients of one step, and all that an optimizer must know of them."""
+    """The loss and the gradients of one step, and all that an optimizer must know of them.
+
+    Keep `loss`, `gradients` and `rows` first: `GraphUpdate.apply` gets their tensors by position.
+    """
 
     loss: Tensor
     gradients: dict[str, Tensor]

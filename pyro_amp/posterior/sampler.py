@@ -22,8 +22,8 @@ T = TypeVar("T")
 # for fewer than the second it is risked only on a draw that makes few calls of torch.
 FEWEST_DRAWS, PLENTY_OF_DRAWS, FEW_CALLS = 40, 250, 1000
 _BRANCHES = (
-    "Python code depends on a value that differs from draw to draw",
-    "Use torch.where in place of `if`.",
+    "a draw failed a check, or Python code depends on a value that differs from draw to draw",
+    "For the latter, use torch.where in place of `if`.",
 )
 
 

@@ -41,13 +41,13 @@ class RunState:
         self.steps_taken = 0
         self.params: dict[str, Tensor] = {}  # Those of the last step.
         self.restoration: Restoration | None = None  # While some loaded values are unclaimed.
-        self.undo_load: Callable[[], None] | None = None  # Between the two halves.
+        self.undo_load: Callable[[], None] | None = None  # From `load_state_dict` until `settle`.
         self._module_arguments: list[nn.Module] = []
         self._skips = SkipCounter()  # For Pyro's optimizers, which count none.
         self._loaded: dict[str, Tensor] = {}  # The store's tensors that a load has filled.
         self._source: str | None = None  # Where they came from.
         self.needs_settling = True  # Until the first step is over, and after a load.
-        self._ready: ReadyToPredict | None = None  # Between the two halves.
+        self._ready: ReadyToPredict | None = None  # Likewise.
         self._first_noise: dict | None = None  # The random state in which lazy parts were made.
         self._observed: set[str] = set()  # Sites that a Messenger guide has seen observed.
         _LIVE_RUNS.add(self)
@@ -97,7 +97,7 @@ class RunState:
                     "own `with pyro.get_param_store().scope():`."
                 )
         earlier = self._ready
-        self._take_down()
+        self._undo_prediction_setup()
         try:
             self._load(state, source)
         except BaseException:
@@ -113,7 +113,7 @@ class RunState:
                 self.undo_load()  # type: ignore[misc]
                 raise
 
-    def _take_down(self) -> None:
+    def _undo_prediction_setup(self) -> None:
         if self._ready is not None:
             self._ready.take_down()
             self._ready = None
@@ -121,7 +121,7 @@ class RunState:
     @contextmanager
     def undone_on_error(self, more_roots: Mapping[str, object]) -> Iterator[None]:
         """Take back, on an error, all that loading and settling have done inside."""
-        self._take_down()
+        self._undo_prediction_setup()
         fields, training = dict(vars(self)), copy.deepcopy(self._training_state())
         python = PythonState({**self.roots(), **more_roots})
         with preserved(python) as sandbox:
@@ -129,7 +129,7 @@ class RunState:
             try:
                 yield
             except BaseException:
-                self._take_down()
+                self._undo_prediction_setup()
                 self._set_training_state(training)
                 vars(self).update(fields)
                 raise
@@ -172,7 +172,7 @@ class RunState:
         restoration = Restoration(state, source, self.roots(), self.params)
 
         def undo_load() -> None:
-            self._take_down()
+            self._undo_prediction_setup()
             restoration.undo()
             self._set_training_state(earlier)
             self.restoration, self.undo_load = pending
@@ -198,7 +198,7 @@ class RunState:
             self._first_noise = self._first_noise or random_state.get_state()
             self.needs_settling = not used
             return
-        self._take_down()
+        self._undo_prediction_setup()
         try:
             restoration.claim_existing({})
             if not (used and restoration.is_complete):

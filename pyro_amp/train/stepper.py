@@ -42,7 +42,7 @@ class BlockPlan(NamedTuple):
     most: int = 1  # Steps.
     # Gives the update for a recorded step, in place of the optimizer's `graph_update`.
     update_for: Callable[[Pass], Effect | None] | None = None
-    has_news: bool = True  # Whether this rank has something to tell the others after the step.
+    has_news: bool = True  # Whether this rank may have a callback's result or a signal to share.
 
 
 ONE_STEP = BlockPlan()

@@ -39,7 +39,7 @@ class SVI(pyro.infer.SVI):
     ) -> None:
         super().__init__(model, guide, optim, loss, loss_and_grads, *args, **kwargs)
         self._stepper = Stepper(RunState(self, loss))
-        self._failed_at: tuple[StrPath | None, int] | None = None
+        self._failed_at: tuple[str, int] | None = None
         self.report: Report | None = None
 
     def __copy__(self) -> Self:
@@ -147,11 +147,12 @@ class SVI(pyro.infer.SVI):
         run = Fit(self._stepper, options, self.step if is_wrapped else None)
         earlier, self.report = self.report, run.report
         try:
+            here = self._place(checkpoint) if checkpoint else None
             # A retry of a run that failed redoes the steps since its checkpoint.
-            losses = run.run(may_go_back=self._failed_at == (checkpoint, self.steps_taken))
+            losses = run.run(may_go_back=self._failed_at == here)
         except BaseException:
-            if run.report.steps:
-                self._failed_at = checkpoint, self.steps_taken
+            if run.report.steps and checkpoint:
+                self._failed_at = self._place(checkpoint)
             if not run.has_started:
                 self.report = earlier
             raise

@@ -37,7 +37,7 @@ class Batches:
 
     def __init__(self, loader: Iterable, replicas: Group, keeps_first: bool = False) -> None:
         # A subclass may iterate in a way of its own, so it is treated as any other loader.
-        self._can_skip = type(loader) is Minibatches
+        self.is_minibatches = type(loader) is Minibatches
         if type(loader) is Minibatches and replicas.size > 1:
             data = replicas.together("dividing the batches", partial(sketch_data, {"": loader}))
             first, *others = replicas.exchange((data, loader.batch_size, loader.shuffle))
@@ -98,11 +98,11 @@ class Batches:
                 iter(self._loader)  # Starting the workers draws a seed; later epochs draw none.
             self._set_generators(position)
             self._begin(position["epoch"])
-            while self.first is None or (self._taken < taken and not self._can_skip):
+            while self.first is None or (self._taken < taken and not self.is_minibatches):
                 if (batch := next(self._iterator, _END)) is _END:
                     break
                 self._count(batch)
-            if self._can_skip and taken > 1:
+            if self.is_minibatches and taken > 1:
                 first = self.first
                 self._set_generators(position)
                 self._begin(position["epoch"], taken)
@@ -134,10 +134,6 @@ class Batches:
             "such as a DataLoader or a list, and not a spent generator."
         )
 
-    @property
-    def can_feed_blocks(self) -> bool:
-        return self._can_skip
-
     def as_feeds(self, batch: tuple[Tensor, ...]) -> tuple[Feed, ...]:
         """For the batch that `next` has just given, feeds that go on with those after it."""
         epoch = cast(Epoch, self._iterator)
@@ -166,7 +162,7 @@ class Batches:
         self._taken += 1
         if self._keeps_first and self.first is None and batch is not None:
             self.first = tree_map_only(Tensor, Tensor.clone, _as_arguments(batch))
-        if not self._can_skip and (self._taken == 1 or not self._has_no_memory):
+        if not self.is_minibatches and (self._taken == 1 or not self._has_no_memory):
             self._witness = batch
 
     def _begin(self, epoch: int, skip: int = 0) -> None:

@@ -18,8 +18,8 @@ from pyro_amp._internal.warnings import warn
 from pyro_amp.train import optimizers
 from pyro_amp.train.checkpoint.prediction import outline_guides
 from pyro_amp.train.checkpoint.values import Holders, Mismatch, module_tensors
-from pyro_amp.train.fit.digest import digest, other_checksums
 from pyro_amp.train.fit.fingerprint import Arguments, compare, constraint_fact, fingerprint
+from pyro_amp.train.fit.old_checksums import digest, other_checksums
 from pyro_amp.train.fit.options import Options
 from pyro_amp.train.fit.sketch import differences, is_close, sketch, sketch_data
 from pyro_amp.train.fit.variables import RunVariables

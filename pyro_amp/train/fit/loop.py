@@ -54,9 +54,9 @@ class Fit:
         self._checkpoint = None if path is None else Checkpoint(path, stepper, options)
         runs_user_code = is_wrapped or options.callback is not None
         self._rates = RateSchedule(stepper, self.report, options.scheduler_interval, runs_user_code)
-        needs_each_step = is_wrapped or (self._batches and not self._batches.can_feed_blocks)
+        needs_each_step = is_wrapped or (self._batches and not self._batches.is_minibatches)
         self._longest_block = 1 if needs_each_step or stepper.group.size > 1 else math.inf
-        self._lively_block = 1
+        self._steps_per_refresh = 1
         self._recovery: Recovery | None = None
         self._monitors: list[Monitor] = []
         self._args: tuple = ()  # Those of the last step,
@@ -131,7 +131,7 @@ class Fit:
         if batches and position and position["epoch"] >= 0:
             (batches.replay_first if is_over else batches.resume)(position)
         elif batches:
-            if not is_over:  # The first step will finish the load.
+            if not (is_over or "given" in saved):  # From `SVI.save`. A step will finish the load.
                 return
             with Sandbox(buffers=None):
                 batches.next()
@@ -220,7 +220,7 @@ class Fit:
         if recovery and len(losses) == jump:
             recovery.expect_jump()
         pace = len(losses) / max(time.perf_counter() - start, 1e-6)
-        self._lively_block = max(1, int(pace * _SECONDS_PER_BLOCK))
+        self._steps_per_refresh = max(1, int(pace * _SECONDS_PER_BLOCK))
         self._rates.after_steps(self._batches)
         return steps
 
@@ -258,7 +258,7 @@ class Fit:
     def _steps_until_due(self) -> int:
         """How many steps may pass before Python is needed."""
         options, done = self._options, self.report.steps
-        most = min(self._longest_block, self._lively_block, options.num_steps - done)
+        most = min(self._longest_block, self._steps_per_refresh, options.num_steps - done)
         is_filtered = self._recovery and self._recovery.loss_filter
         if most == 1 or is_filtered or self._rates.needs_each_step:
             return 1

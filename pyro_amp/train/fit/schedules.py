@@ -34,7 +34,7 @@ class Schedules:
 
     def _value(self, name: str, step: int) -> Value:
         value = self._functions[name](step)
-        if not isinstance(value, Real | Tensor) or (type(value) is float and math.isnan(value)):
+        if not isinstance(value, Real | Tensor) or (isinstance(value, Real) and math.isnan(value)):
             raise ValueError(
                 f"schedules[{name!r}] must give a number, not {value!r} at step {step}."
             )
@@ -112,7 +112,8 @@ class RateSchedule:
         self._stepper, self._report, self._interval = stepper, report, interval
         self._must_check = interval is None
         self._checks_at_once = not runs_user_code  # Nobody else could step it during the run.
-        self.memory = SimpleNamespace(epochs=0, start=0)  # Those stepped, and where they ended.
+        # The epochs stepped so far, and the index of this epoch's first loss.
+        self.memory = SimpleNamespace(epochs=0, start=0)
 
     @property
     def needs_each_step(self) -> bool:

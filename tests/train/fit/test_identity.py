@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributions import constraints
 from torch.utils.data import DataLoader, Dataset
 
-from pyro_amp import Minibatches
+from pyro_amp import SVI, Minibatches
 from pyro_amp.optim import SGD
 from pyro_amp.train.fit import checkpointing, fingerprint
 from tests.data import version_1_flow
@@ -403,3 +403,17 @@ def test_only_the_default_passes_over_saves_that_would_take_most_of_the_time(
     monkeypatch.setattr(torch, "save", slow_save)
     losses = new_svi().fit(9, (X,), checkpoint=path, checkpoint_every=every)
     assert found == saved_at and losses == new_svi().fit(9, (X,))
+
+
+def test_a_run_on_all_rows_is_not_resumed_with_a_loader_of_others(tmp_path):
+    def start():
+        pyro.clear_param_store()
+        return SVI(model, AutoNormal(model), SGD({}), pyro.infer.Trace_ELBO())
+
+    def model(x):
+        centre = pyro.sample("centre", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Normal(centre, 1.0).expand(x.shape).to_event(1), obs=x)
+
+    start().fit(3, (torch.zeros(4),), checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="other data"):
+        start().fit(6, loader=[torch.ones(4)], checkpoint=tmp_path / "run")
