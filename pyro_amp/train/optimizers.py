@@ -13,6 +13,7 @@ from pyro_amp.optim.state import optimizer_of
 
 # In a param group or a scheduler.
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs")
+_CLASS = "<class>"  # Among the names of parameters.
 
 
 def get_state(optim: PyroOptim) -> dict:
@@ -40,7 +41,8 @@ def replace_state(optim: PyroOptim, state: dict) -> None:
 def settings(optim: PyroOptim, names: Iterable[str]) -> dict[str, dict]:
     """The plain options that `optim` gives new parameters of these names; "" is the scheduler."""
     tables = {"": optim.kwargs if isinstance(optim, PyroLRScheduler) else {}}
-    for name in filter(None, names):
+    tables[_CLASS] = {"optimizer": getattr(optim.pt_optim_constructor, "__name__", "")}
+    for name in (name for name in names if name and name != _CLASS):
         tables[name] = per_parameter(optim.pt_optim_args, name, "optim_args")
     return {
         name: {k: v for k, v in table.items() if _is_plain(v)} for name, table in tables.items()

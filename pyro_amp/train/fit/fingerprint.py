@@ -29,12 +29,13 @@ from pyro_amp._internal.python_state import PythonState, preserved
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.objectives.passes import without_autocast
 from pyro_amp.train.checkpoint.format import encode_constraint
-from pyro_amp.train.fit.sketch import Sketch, distance, is_close, sketch
+from pyro_amp.train.fit.sketch import Sketch, distance, is_close, sketch, sketch_data
 from pyro_amp.train.state import RunState
 
 Fact = tuple[str, Sketch]  # What kind of thing it is, and its numbers.
 Arguments = tuple[tuple, Mapping]
 _TOLERANCE = 3e-5
+_MOST_UNNAMED = 64
 _REPEATS, _MARGIN = 3, 30  # For measuring what rounding and noise can do.
 
 
@@ -63,6 +64,7 @@ def fingerprint(state: RunState, arguments: Arguments, seed: int = 0, jitter: fl
             log.note_constraints(python.modules)
             with _IndexedData(python, log):
                 log.run(state.parts.model, state.parts.guide, *arguments)
+            log.note_data_by_row(python)
         except Exception as caught:
             error = f"{type(caught).__name__}: {caught}"
         return {"facts": log.facts, "error": error, "noise": _sample_noise(log.devices)}
@@ -160,7 +162,7 @@ class _IndexedData(TorchFunctionMode):
 
     def __init__(self, python: PythonState, log: "_Log") -> None:
         self._paths: dict[int, str] = {}
-        self._log = log
+        self._log, self._unnamed = log, 0
         views: dict[int, _WatchedArray] = {}
         for path, (variable, value) in python.variables.items():
             if type(value) is Tensor and not value.requires_grad:
@@ -170,10 +172,14 @@ class _IndexedData(TorchFunctionMode):
                 self._paths[id(view)], view.on_indexing = path, self._note
 
     def _note(self, array: Tensor | np.ndarray, index: object) -> None:
-        if type(index) is int and not self._log.has_subsample:
+        if type(index) is int and not self._log.subsampled_sizes:
             return  # It may be a random initial value. If it is data, the sites show it.
         if path := self._paths.pop(id(array), None):
             self._log.facts[f"the tensor {path}"] = str(array.dtype), sketch(array)
+        elif _takes_some_rows(array, index) and self._unnamed < _MOST_UNNAMED:
+            self._unnamed += 1  # It was made in this run, perhaps from data of another type.
+            label = f"table {self._unnamed} of those that the model takes rows of"
+            self._log.facts[label] = str(array.dtype), sketch(array)
 
     def __torch_function__(
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
@@ -181,6 +187,11 @@ class _IndexedData(TorchFunctionMode):
         if args and func in (Tensor.__getitem__, Tensor.index_select, torch.index_select):
             self._note(args[0], args[1] if func is Tensor.__getitem__ else None)
         return func(*args, **(kwargs or {}))
+
+
+def _takes_some_rows(array: object, index: object) -> bool:
+    is_data = type(array) is Tensor and array.dim() > 0 and not array.requires_grad
+    return is_data and isinstance(index, Tensor) and index.numel() < len(array)  # type: ignore[arg-type]
 
 
 class _WatchedArray(np.ndarray):
@@ -198,7 +209,7 @@ class _Log(Messenger):
     def __init__(self) -> None:
         self.facts: dict[str, Fact] = {}
         self.devices: set[torch.device] = set()
-        self.has_subsample = False
+        self.subsampled_sizes: set[int] = set()  # Of the plates of which a run sees only a part.
         self._role = "guide"
 
     def run(self, model: Callable, guide: Callable, args: tuple, kwargs: Mapping) -> None:
@@ -210,6 +221,19 @@ class _Log(Messenger):
                 guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)
                 self._role = "model"
                 poutine.replay(model, trace=guide_trace)(*args, **kwargs)
+
+    def note_data_by_row(self, python: PythonState) -> None:
+        """Note each list, array and table that is as long as a subsampled plate.
+
+        There is no seeing how a model reads those, so it is taken to read them all.
+        """
+        for path, (_, value) in python.variables.items():
+            is_table = hasattr(type(value), "__array__") and not isinstance(value, Tensor)
+            shape = getattr(value, "shape", ()) if is_table else ()
+            shape = (len(value),) if isinstance(value, list | tuple) else shape
+            if self.subsampled_sizes.intersection(shape):
+                for name, numbers in sketch_data({path: value}).items():
+                    self.facts[f"the data in {name}"] = "data", numbers
 
     def note_constraints(self, modules: list[nn.Module]) -> None:
         """Note those of `PyroParam`s, whose param statements do not tell."""
@@ -236,7 +260,8 @@ class _Log(Messenger):
         if upstream.is_deterministic(msg) or not isinstance(value, Tensor):
             return
         if site_is_subsample(msg):
-            self.has_subsample |= len(value) < vars(msg["fn"])["size"]
+            if len(value) < (size := vars(msg["fn"])["size"]):
+                self.subsampled_sizes.add(size)
             return
         self.devices.add(value.device)
         what = "the data at site" if msg["is_observed"] else "the draw of site"

@@ -13,10 +13,11 @@ from pyro_amp._internal._upstream import tree_map_only
 from pyro_amp._internal.python_state import GENERATORS, PythonState, is_small_array, refill_array
 
 _MOST_ELEMENTS = 1024
+_PLAIN = frozenset({bool, int, float, str})
 
 
 class RunVariables:
-    """The numbers, strings, small tensors and generators that `roots` reach as a run starts."""
+    """The numbers, strings, lists of them, small arrays and generators that `roots` reach."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         python = PythonState(roots)
@@ -29,8 +30,8 @@ class RunVariables:
         for path, (variable, first) in self._variables.items():
             now = _simple(value := variable.read())
             if now is not None and now != self._began[path]:
-                is_in_place = isinstance(value, Tensor) and value is first
-                changed[path] = self._began[path], value, is_in_place
+                kept = now if isinstance(value, list | np.ndarray) else value
+                changed[path] = self._began[path], kept, value is first
         states = [(type(g).__name__, GENERATORS[type(g)][0](g)) for g in self._generators]
         states = tree_map_only(np.ndarray, np.ndarray.tolist, states)
         return {"changed": changed, "generators": states}
@@ -42,8 +43,14 @@ class RunVariables:
                 is_same_objects or self._began[path] in (began, _simple(value))
             ):
                 (variable, first), self._began[path] = self._variables[path], began
+                if isinstance(first, np.ndarray) and isinstance(value, list):
+                    value = np.array(value, first.dtype)
                 if is_in_place and isinstance(first, Tensor):
                     refill_array(first, value.to(first))
+                elif is_in_place and isinstance(first, np.ndarray):
+                    refill_array(first, value)
+                elif is_in_place and isinstance(first, list):
+                    first[:] = value
                 elif isinstance(value, Tensor) and isinstance(first, Tensor):
                     variable.write(value.to(first.device))
                 else:
@@ -55,8 +62,11 @@ class RunVariables:
 
 def _simple(value: object) -> object:
     """The value as a Python number, string or list, or None if it is no such thing."""
-    if isinstance(value, Tensor) and is_small_array(value, _MOST_ELEMENTS):
+    if is_small_array(value, _MOST_ELEMENTS):
         return value.tolist()
+    if type(value) is list:
+        items = [item.item() if isinstance(item, np.generic) else item for item in value]
+        return items if _PLAIN.issuperset(map(type, items)) else None
     if isinstance(value, np.number | np.bool_):
         return value.item()
-    return value if type(value) in (bool, int, float, str) else None
+    return value if type(value) in _PLAIN else None
