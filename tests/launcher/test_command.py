@@ -77,7 +77,7 @@ def test_an_installed_command(tmp_path):
 def test_children_inherit_the_choice_and_each_reports(tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
     lines = python(tmp_path, "-m", "pyro_amp", "train.py", "fork", "spawn").stderr.splitlines()
-    assert [re.search(r"model: \d\d of (\d+) steps compiled, on", line)[1] for line in lines] == [
+    assert [re.search(r"model: \d\d of (\d+) steps compiled", line)[1] for line in lines] == [
         "21",
         "22",
         "20",
