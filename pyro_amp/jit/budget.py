@@ -71,6 +71,12 @@ class Account:
         """Whether a graph is known to be worth recording, so that it needs no further wait."""
         return bool(self.tries_to_restore or (self.graphs and self.unpaid < 1))
 
+    @property
+    def reason_to_wait(self) -> str:
+        """It is early; or a graph has been recorded, and has long served next to no call."""
+        is_unused = self.unpaid > 0.5 and self.waited > _RUNS_TO_PAY
+        return str(KEEPS_CHANGING) if is_unused else TOO_EARLY
+
     def note_refusal(self, refusal: Refusal, was_recorded: bool) -> None:
         """Try again later, and ever more rarely, in case its cause has gone."""
         first = _FIRST_RETRY * (4 if was_recorded else 1)

@@ -80,7 +80,7 @@ class Programs(Generic[Result]):
         if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
             reporter.refuse(refusal)
         else:
-            reporter.reason = budget.TOO_EARLY
+            reporter.reason = account.reason_to_wait
         sizes = list(map(len, tables))
         result = self._eager(args)
         has_made_parameters = sizes != list(map(len, self._host.tables()))

@@ -74,8 +74,9 @@ def test_a_step_that_never_takes_a_path_twice_is_given_up(spent):
         pyro.factor("f", -level)
 
     svi = SVI(solver, no_guide, optim.Adam({}), elbo := AmpTraceELBO())
-    svi.fit(300, progress=False)
-    assert "keeps changing" in elbo.compile_status.reason and spent["recorded"] <= 3
+    for steps in 50, 250:
+        svi.fit(steps, progress=False)
+        assert "keeps changing" in elbo.compile_status.reason and spent["recorded"] <= 3
 
 
 def test_a_refusal_ends_with_its_cause_and_is_seldom_looked_at(spent, capsys):

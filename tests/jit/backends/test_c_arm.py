@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pyro_amp.jit.backends.c import library, linker
-from pyro_amp.jit.backends.c.program import Program
+from pyro_amp.jit.backends.c.program import CProgram
 from tests.jit.backends import test_c_arithmetic as arithmetic
 from tests.jit.backends import test_c_operators as operators
 from tests.jit.backends.graphs import record
@@ -46,7 +46,7 @@ def test_the_kernels_of_every_operator_build(target, start):
     ]
     chosen = list(operators.accepted(cases, dict.fromkeys(cases, layouts)))
     graph, _ = record(lambda: [t for _, f, args, _ in chosen for t in operators.flat(f(*args))])
-    parts = linker.parts(list(Program(graph, NEON_LANES, 1).kernels), NEON_LANES)
+    parts = linker.parts(list(CProgram(graph, NEON_LANES, 1).kernels), NEON_LANES)
     built = library.build([*library.zig(), "-target", target], parts)
     assert built.startswith(start)
     assert all(part.name.encode() in built for part in parts[:-1])

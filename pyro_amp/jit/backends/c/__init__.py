@@ -13,7 +13,7 @@ from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.c import library, linker
 from pyro_amp.jit.backends.c.executable import CExecutable
 from pyro_amp.jit.backends.c.lowering import obstacle
-from pyro_amp.jit.backends.c.program import Program
+from pyro_amp.jit.backends.c.program import CProgram
 from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED
 from pyro_amp.jit.backends.c.statements import C_TYPES
 from pyro_amp.jit.graph import Graph
@@ -34,8 +34,10 @@ def _compile(graph: Graph) -> Executable:
 
 
 @lru_cache(maxsize=16)  # Many small fits have equal graphs.
-def _linked(graph: Graph, lanes: int, threads: int, compiler: tuple) -> tuple[Program, ctypes.CDLL]:
-    program = Program(graph, lanes, threads)
+def _linked(
+    graph: Graph, lanes: int, threads: int, compiler: tuple
+) -> tuple[CProgram, ctypes.CDLL]:
+    program = CProgram(graph, lanes, threads)
     kernels, driver = linker.link(list(program.kernels), lanes)
     program.link(kernels)
     return program, driver

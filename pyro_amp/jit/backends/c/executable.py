@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_amp.jit.backends.base import Executable
 from pyro_amp.jit.backends.c import calls
 from pyro_amp.jit.backends.c.noise import Noise
-from pyro_amp.jit.backends.c.program import ARENA, FIRST_INPUT, NOISE, POOL, Program, Stage
+from pyro_amp.jit.backends.c.program import ARENA, FIRST_INPUT, NOISE, POOL, CProgram, Stage
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags, Graph
@@ -30,7 +30,7 @@ def _pointer(table: array) -> ctypes.c_void_p:
 class CExecutable(Executable):
     """Runs a graph's tables in C, and between them, the operators that only torch has."""
 
-    def __init__(self, graph: Graph, program: Program, library: ctypes.CDLL) -> None:
+    def __init__(self, graph: Graph, program: CProgram, library: ctypes.CDLL) -> None:
         self._program, self._library = program, library
         library.repeat.restype = ctypes.c_int64
         library.use_team(getattr(ctypes.CDLL(None), "GOMP_parallel", None))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_amp.jit.backends.c import calls
-from pyro_amp.jit.backends.c.program import Program
+from pyro_amp.jit.backends.c.program import CProgram
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 
@@ -37,7 +37,7 @@ def _is_small_normal(call: Call) -> bool:
 class Noise:
     """`buffer` has the program's noise for each of up to `most_runs` runs, one after another."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: CProgram) -> None:
         self._program, size = program, program.noise_bytes
         self.most_runs = max(1, min(_MOST_RUNS, _MOST_BYTES // size)) if size else 2**62
         self.buffer = calls.new_bytes(size * self.most_runs)

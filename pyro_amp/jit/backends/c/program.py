@@ -17,11 +17,11 @@ from pyro_amp.jit.graph import Graph
 ARENA, POOL, NOISE, FIRST_INPUT = range(4)
 _ALIGNMENT = 64
 _LEAST_FOR_A_THREAD = 2**16  # Elements times statements.
-Group = list[Statement]
+FusedStatements = list[Statement]
 Stage = Call | array
 
 
-class Program:
+class CProgram:
     """Run `draws`, then `operations`, and if no flag is raised, `effects`.
 
     `draws` are the first calls that need no input. They use only the memory at `NOISE`, so they
@@ -76,7 +76,7 @@ class Program:
                 table[row + 2] = addresses[table[row + 2]]
                 row += table[row]
 
-    def _needs_no_input(self, task: Call | list[Group]) -> bool:
+    def _needs_no_input(self, task: Call | list[FusedStatements]) -> bool:
         return isinstance(task, Call) and all(
             memory != CONSTANTS and memory not in self.places for memory in _memories(task)
         )
@@ -133,14 +133,14 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _memories(task: Call | list[Group]) -> list[int]:
+def _memories(task: Call | list[FusedStatements]) -> list[int]:
     steps = [task] if isinstance(task, Call) else task[0]
     return [view.memory for step in steps for view in (*step.reads, *step.writes)]
 
 
 def _tasks(
-    order: Iterable[Call | Group], b: Builder, lanes: int, threads: int
-) -> Iterator[Call | list[Group]]:
+    order: Iterable[Call | FusedStatements], b: Builder, lanes: int, threads: int
+) -> Iterator[Call | list[FusedStatements]]:
     """Each group as parts that may run side by side, after what its reductions start from."""
     for item in order:
         if isinstance(item, Call):
@@ -160,7 +160,7 @@ def _tasks(
         yield from _tasks(([step] for step in combining), b, lanes, 1)
 
 
-def _split(group: Group, b: Builder, lanes: int, threads: int) -> list[Group]:
+def _split(group: FusedStatements, b: Builder, lanes: int, threads: int) -> list[FusedStatements]:
     """Cut along one dimension. A reduction over it gets a total for each part, to be combined."""
     shape = group[0].shape
     count = min(threads, math.prod(shape) * len(group) // _LEAST_FOR_A_THREAD)
@@ -171,7 +171,7 @@ def _split(group: Group, b: Builder, lanes: int, threads: int) -> list[Group]:
         return [group]
     dim = dims[0]
     ends = [shape[dim] * part // count for part in range(count + 1)]
-    parts: list[Group] = [[] for _ in range(count)]
+    parts: list[FusedStatements] = [[] for _ in range(count)]
     for s in group:
         target, shift = s.target, 0
         if target and s.action in REDUCTIONS and not target.stride[dim]:
