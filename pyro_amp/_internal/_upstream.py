@@ -207,6 +207,12 @@ def _written_names(operator: Any) -> tuple[list[str], list[str]]:
     return [a.name for a in declared], written
 
 
+@cache
+def may_write(operator: Any) -> bool:
+    """Whether `written_arguments` can give any. Batch norm does not declare that it writes."""
+    return schema(operator).is_mutable or "batch_norm" in operator.name()
+
+
 def written_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that this call changes in place."""
     names, written = _written_names(operator)

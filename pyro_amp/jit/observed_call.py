@@ -78,11 +78,6 @@ class ObservedCall:
 
 
 @cache
-def _may_write(func: OpOverload) -> bool:
-    return upstream.schema(func).is_mutable or "batch_norm" in func.name()
-
-
-@cache
 def _makes_new_memory(func: OpOverload) -> bool:
     return not upstream.schema(func).is_mutable and "unsafe" not in func.name()
 
@@ -133,7 +128,7 @@ class _OperatorLog(upstream.DispatchMode):
     ) -> object:
         with upstream.without_function_modes(), _Untraced():
             kwargs = kwargs or {}
-            if _may_write(func):
+            if upstream.may_write(func):
                 written = _dense(upstream.written_arguments(func, args, kwargs))
                 self._sandbox.save(t for t in written if _address(t) not in self._made_here)
             if draws := torch.Tag.nondeterministic_seeded in func.tags:

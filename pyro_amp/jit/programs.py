@@ -211,7 +211,8 @@ class Programs(Generic[Result]):
         is_slow = reporter.backend == "replay" or program.graph.mean_result_size > HEAVY_ELEMENTS
         gap = min(program.runs * (CHECK_GROWTH - 1), GAP_IF_SLOW if is_slow else LONGEST_GAP)
         program.next_check = program.runs + max(gap, FIRST_CHECK)
-        program.tier.ready.clear()  # So that its back end is compared with replay again.
+        if program.runs > FIRST_CHECK:  # By now, values are unlike those that it was built on.
+            program.tier.ready.clear()  # So that its back end is compared with replay again.
         if (wrong := self._capturer.disagreement(program, args, inputs)) is None:
             return True
         refusal = Refusal(

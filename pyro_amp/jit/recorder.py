@@ -277,7 +277,7 @@ class Recorder(upstream.DispatchMode):
         return value
 
     def _note_writes(self, func: OpOverload, args: tuple, kwargs: dict) -> frozenset[int]:
-        if torch.Tag.inplace_view in func.tags:
+        if not upstream.may_write(func) or torch.Tag.inplace_view in func.tags:
             return frozenset()
         written = find(Tensor, upstream.written_arguments(func, args, kwargs))
         writes = frozenset(self.value(tensor).memory for tensor in written)

@@ -67,14 +67,19 @@ class Pass(NamedTuple):
     def deliver(self) -> bool:
         """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
         is_plain = not self.has_hooks and all(p.grad is None for p in self.params.values())
-        rows = iter(self.rows)
+        rows, held, added = iter(self.rows), [], []
         for leaf, dim, grad in zip(self.leaves, self.dims, self.gradients.values()):
             if dim is not None:
                 accumulate(leaf, Rows(dim, next(rows)).sparse(grad, leaf.shape))
             elif self.has_hooks:
                 leaf.backward(grad)
-            else:
+            elif (earlier := leaf.grad) is None or earlier.is_sparse:
                 accumulate(leaf, grad)
+            else:  # Pyro's SVI leaves zeros there. One call adds to them all.
+                held.append(earlier)
+                added.append(grad)
+        if held:
+            upstream.foreach_add(held, added)
         self.mark_subsampled()
         return is_plain
 

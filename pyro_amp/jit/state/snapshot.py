@@ -41,6 +41,7 @@ from pyro_amp.jit.state.links import (
 from pyro_amp.jit.state.observer import CONTAINERS, Copied, Observer, functions_of, unknown_use
 
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
+_BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_")
 # These show what they hold to the garbage collector alone.
 _WINDOWS: tuple[type, ...] = (
     type(functools.cache(len)),
@@ -103,6 +104,9 @@ class Snapshot:
             self._library_names.update(names)
             self._names_by_class[code.co_qualname.partition(".")[0]].update(names)
         self._library_names.update(code.co_name for code in observer.watched_code.values())
+        # `iter(x)` does not read `self.iter`.
+        codes = [*(c for c, _ in observer.trusted_code.values()), *observer.watched_code.values()]
+        self._library_names -= _BUILTIN_NAMES.difference(*map(_builtin_names_as_attributes, codes))
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
         for value in arguments:
@@ -280,13 +284,6 @@ class Snapshot:
             return Depth.NAMED
         if name not in self._library_names or name in ("__dict__", "__weakref__"):
             return None
-        if name in vars(builtins) and name[0] != "_":  # `iter(x)` does not read `self.iter`.
-            codes = (
-                *(c for c, _ in observer.trusted_code.values()),
-                *observer.watched_code.values(),
-            )
-            if not any(_may_name_attribute(code, name) for code in codes):
-                return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
         is_shared = is_users
@@ -298,12 +295,12 @@ class Snapshot:
         return [entry for entry in found if not same_value(*entry[1:])]
 
 
-def _may_name_attribute(code: CodeType, name: str) -> bool:
-    """Whether this code has the name other than as that of a global."""
-    if name not in code.co_names:
-        return name == code.co_name or name in (c for c in code.co_consts if isinstance(c, str))
-    ops = dis.get_instructions(code)
-    return name == code.co_name or any(o.argval == name and o.opname != "LOAD_GLOBAL" for o in ops)
+@functools.lru_cache(maxsize=4096)
+def _builtin_names_as_attributes(code: CodeType) -> frozenset[str]:
+    """The names of builtins that this code has other than as those of globals."""
+    ops = () if _BUILTIN_NAMES.isdisjoint(code.co_names) else dis.get_instructions(code)
+    names = [code.co_name, *code.co_consts, *(o.argval for o in ops if o.opname != "LOAD_GLOBAL")]
+    return _BUILTIN_NAMES.intersection(name for name in names if isinstance(name, str))
 
 
 def _is_library_code(value: object) -> bool:
