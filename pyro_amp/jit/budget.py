@@ -21,6 +21,7 @@ _MOST_UNPAID_IF_STRICT = 12
 _FIRST_RETRY, _LONGEST_RETRY = 48, 2048  # Eager calls before a refusal is looked at again.
 # By default, a run that ends right after recording may lose this share of its time, plus seconds.
 _SHARE_AT_RISK, _SECONDS_AT_RISK = 0.1, 0.25
+_SECONDS_TO_COMPILE = 0.5
 _LEAST_GAIN = 0.15  # The share of a step that compiling must be able to save.
 _MOST_KINDS = 1024
 
@@ -125,8 +126,12 @@ def calls_to_afford(work: Work) -> float:
 
     Infinite if compiling would gain too little.
     """
+    if not work.seconds:
+        return 0
     if work.python + 0.7 * work.elementwise < _LEAST_GAIN * work.seconds:
         return math.inf
     # The operators run three more times, and their Python is slow while it is recorded.
     cost = 3 * work.seconds + 15 * work.python
-    return (cost - _SECONDS_AT_RISK) / (_SHARE_AT_RISK * work.seconds) if work.seconds else 0
+    # Replay saves no arithmetic, so where that is most of a step, it earns no compiler's time.
+    cost += _SECONDS_TO_COMPILE * work.elementwise / work.seconds
+    return (cost - _SECONDS_AT_RISK) / (_SHARE_AT_RISK * work.seconds)

@@ -99,14 +99,16 @@ class Snapshot:
         self._labels: dict[int, str] = {}
         self._library_names: set[str] = set()
         self._names_by_class: dict[str, set[str]] = defaultdict(set)
+        self._spelled_out: set[object] = set()  # Names in strings, and functions' own.
+        for code in observer.watched_code.values():
+            self._spelled_out.update((c for c in code.co_consts if type(c) is str), [code.co_name])
         for code, _ in observer.trusted_code.values():
-            names = [*code.co_names, *(c for c in code.co_consts if isinstance(c, str))]
+            strings = [constant for constant in code.co_consts if isinstance(constant, str)]
+            self._spelled_out.update(strings, [code.co_name])
+            names = [*code.co_names, *strings]
             self._library_names.update(names)
             self._names_by_class[code.co_qualname.partition(".")[0]].update(names)
         self._library_names.update(code.co_name for code in observer.watched_code.values())
-        # `iter(x)` does not read `self.iter`.
-        codes = [*(c for c, _ in observer.trusted_code.values()), *observer.watched_code.values()]
-        self._library_names -= _BUILTIN_NAMES.difference(*map(_builtin_names_as_attributes, codes))
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
         for value in arguments:
@@ -120,6 +122,7 @@ class Snapshot:
         self.touched = set(observer.seen)
         self.lines = observer.handed_on | observer.lines
         del self._observer, self._library_names, self._names_by_class, self._pending
+        del self._spelled_out
 
     def _walk(self) -> None:
         observer, depths = self._observer, self._depths
@@ -284,6 +287,11 @@ class Snapshot:
             return Depth.NAMED
         if name not in self._library_names or name in ("__dict__", "__weakref__"):
             return None
+        if name in _BUILTIN_NAMES:  # `iter(x)` does not read `self.iter`.
+            codes = [code for code, _ in observer.trusted_code.values() if name in code.co_names]
+            codes += [code for code in observer.watched_code.values() if name in code.co_names]
+            if name not in self._spelled_out and not any(name in _attributes(c) for c in codes):
+                return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
         is_shared = is_users
@@ -296,11 +304,10 @@ class Snapshot:
 
 
 @functools.lru_cache(maxsize=4096)
-def _builtin_names_as_attributes(code: CodeType) -> frozenset[str]:
-    """The names of builtins that this code has other than as those of globals."""
-    ops = () if _BUILTIN_NAMES.isdisjoint(code.co_names) else dis.get_instructions(code)
-    names = [code.co_name, *code.co_consts, *(o.argval for o in ops if o.opname != "LOAD_GLOBAL")]
-    return _BUILTIN_NAMES.intersection(name for name in names if isinstance(name, str))
+def _attributes(code: CodeType) -> frozenset[str]:
+    """The names that this code has other than as those of globals."""
+    named = (op for op in dis.get_instructions(code) if op.opcode in dis.hasname)
+    return frozenset(op.argval for op in named if op.opname != "LOAD_GLOBAL")
 
 
 def _is_library_code(value: object) -> bool:
