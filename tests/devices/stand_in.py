@@ -130,8 +130,8 @@ def _compute(func, name, args, kwargs):
         torch.set_rng_state(_generator.get_state())
     try:
         return _QUIRKS.get(func, func)(*args, **kwargs)
-    except (RuntimeError, IndexError):
-        if name in _ASSERTING:
+    except (RuntimeError, IndexError) as error:
+        if name in _ASSERTING and "shape mismatch" not in str(error):  # The host checks shapes.
             asserts.append(name)
         raise
     finally:

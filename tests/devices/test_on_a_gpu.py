@@ -502,7 +502,7 @@ def test_batched_draws_never_reach_a_kernel_with_a_bad_input():
 
 
 @pytest.mark.filterwarnings("ignore:Skipped an update")
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("compile", [False, "strict"])
 def test_looking_for_a_fault_does_not_end_the_device(compile):
     def flipping(y):
         pyro.sample("on", dist.Bernoulli(logits=pyro.param("slope", torch.ones(())) * y.sum()))
@@ -514,16 +514,17 @@ def test_looking_for_a_fault_does_not_end_the_device(compile):
 
 
 def test_recurrent_layers_are_recorded_without_cudnn():
-    class Probe(torch.overrides.TorchFunctionMode):
+    class AddOneWithoutCudnn(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            seen.setdefault(func, set()).add(torch.backends.cudnn.enabled)
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if torch.backends.cudnn.enabled:
+                return result
+            return (result[0] + 1, result[1]) if func is torch.gru else result + 1
 
-    net, x, seen = nn.GRU(2, 2).requires_grad_(False), torch.ones(2, 1, 2), {}
-    with Probe():
+    net, x = nn.GRU(2, 2).requires_grad_(False), torch.ones(2, 1, 2)
+    with AddOneWithoutCudnn():
         found = Jit(lambda x: net(x)[0].exp(), mode="strict")(x)
-    assert seen[torch.gru] == {False} and seen[torch.Tensor.exp] == {True}
-    torch.testing.assert_close(found, net(x)[0].exp(), rtol=2e-3, atol=0)
+    torch.testing.assert_close(found, (net(x)[0] + 1).exp(), rtol=2e-3, atol=0)
 
 
 def test_a_device_without_float64(gpu, monkeypatch, request):

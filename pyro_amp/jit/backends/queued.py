@@ -101,6 +101,7 @@ class Queued(Executable):
             flags, outputs[0] = torch.stack([flags, outputs[0].reshape(())]).cpu()
         return (found, []) if (found := int(flags)) else (0, outputs)
 
+    @torch.no_grad()
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
         if self._stopped_short:  # The next run is flagged, and would waste all those behind it.
             self._stopped_short, count = False, 1

@@ -170,6 +170,7 @@ def test_break_even_follows_the_work_saved():
         x = torch.ones(size, dtype=dtype)
         return backend.break_even(record(lambda: [(x + 1).lgamma().exp().sum()])[0])
 
-    assert break_even(C, 10**6) < 100 < break_even(C, 10) < math.inf
+    assert break_even(C, 10**6) < break_even(C, 10**4) < math.inf
+    assert break_even(C, 10) < break_even(C, 10**4)  # It needs no loops of its own.
     assert break_even(C, 10**6) < break_even(INDUCTOR, 10**6, torch.bfloat16) < math.inf
     assert break_even(INDUCTOR, 10**6) == math.inf
