@@ -38,7 +38,7 @@ def _from_memory(dicts: Sequence[dict]) -> Versions:
     first = int(addresses.min())
     positions = (addresses - first) // _WORD
     words = (ctypes.c_uint64 * (int(positions.max()) + 1)).from_address(first)
-    read = partial(np.ctypeslib.as_array(words).__getitem__, positions)
+    read = partial(np.ctypeslib.as_array(words).take, positions)
     # They must outlive the view of them. The array would hide them from the garbage collector.
     read.dicts = dicts  # type: ignore[attr-defined]
     return read

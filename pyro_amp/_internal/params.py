@@ -49,11 +49,16 @@ class ParamCollector(Messenger):
         self.params[name] = leaf
 
 
+def runs_the_model(guide: Callable) -> bool:
+    """Whether it is a guide that handles the model's sites, as `AutoNormalMessenger` does."""
+    return isinstance(poutine.unwrap(guide), Messenger)
+
+
 def run_pair(
     model: Callable, guide: Callable, args: Sequence, kwargs: Mapping[str, object]
 ) -> None:
     """Run the guide and then the model on its draws, as an ELBO does, but score nothing."""
-    if isinstance(poutine.unwrap(guide), Messenger):
+    if runs_the_model(guide):
         guide(*args, **kwargs)
     else:
         guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)

@@ -77,22 +77,22 @@ class _Constraining(Messenger, ABC):
 class FromVector(_Constraining):
     """Takes the numbers from `flat`."""
 
-    def __init__(self, flat: Tensor, slots: Mapping[str, SitePlace]) -> None:
+    def __init__(self, flat: Tensor, places: Mapping[str, SitePlace]) -> None:
         super().__init__()
-        self._flat, self._slots = flat, slots
+        self._flat, self._places = flat, places
 
     def _numbers(self, msg: Site, transform: Transform) -> Tensor:
-        if (slot := self._slots.get(msg["name"])) is None:
+        if (place := self._places.get(msg["name"])) is None:
             raise varies(msg["name"])
         shape = msg["fn"].batch_shape + msg["fn"].event_shape
         # Enumeration adds dimensions on the left.
-        if shape[max(len(shape) - len(slot.value_shape), 0) :] != slot.value_shape:
+        if shape[max(len(shape) - len(place.value_shape), 0) :] != place.value_shape:
             raise varies(msg["name"])
-        return self._flat[slot.start : slot.end].view(slot.shape).to(slot.dtype)
+        return self._flat[place.start : place.end].view(place.shape).to(place.dtype)
 
     def _pyro_post_sample(self, msg: Site) -> None:
         name = msg["name"]
-        if name in self.log_jacobians and msg["value"].shape != self._slots[name].value_shape:
+        if name in self.log_jacobians and msg["value"].shape != self._places[name].value_shape:
             raise varies(name)
 
 
@@ -100,14 +100,14 @@ class Starting(_Constraining):
     """Takes the numbers from `values`, or else evenly from within `radius` of zero.
 
     Attributes:
-        slots: The places of the sites that it has seen.
+        places: The places of the sites that it has seen.
         numbers: Their numbers, in that order.
     """
 
     def __init__(self, values: Mapping[str, Tensor], radius: float) -> None:
         super().__init__()
         self._values, self._radius = values, radius
-        self.slots: dict[str, SitePlace] = {}
+        self.places: dict[str, SitePlace] = {}
         self.numbers: dict[str, Tensor] = {}
 
     def _numbers(self, msg: Site, transform: Transform) -> Tensor:
@@ -123,8 +123,8 @@ class Starting(_Constraining):
                 f"The guide gives {name!r} the shape {tuple(self._values[name].shape)}, and the "
                 f"model {tuple(shape)}. Pass a guide for this model and data, or none."
             )
-        start = max((slot.end for slot in self.slots.values()), default=0)
-        self.slots[name] = SitePlace(start, numbers.shape, shape, numbers.dtype)
+        start = max((place.end for place in self.places.values()), default=0)
+        self.places[name] = SitePlace(start, numbers.shape, shape, numbers.dtype)
         self.numbers[name] = numbers
         return numbers
 

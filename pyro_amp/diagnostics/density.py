@@ -20,7 +20,7 @@ from pyro_amp.diagnostics.coordinates import FromVector, SitePlace, varies
 from pyro_amp.diagnostics.scoring import Unsuitable
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.enumeration import Elimination
-from pyro_amp.posterior.sites import Site, sample_sites, total
+from pyro_amp.posterior.sites import Site, sample_sites, sum_in_float64
 
 FLAT = "pyro_amp/flat"
 # What a model raises at a point outside its support.
@@ -32,7 +32,7 @@ class Density(NamedTuple):
     """A model with its arguments, and what must be known of it beforehand.
 
     Attributes:
-        slots: Where each continuous latent site lies in the vector.
+        places: Where each continuous latent site lies in the vector.
         float32_size: How many float32 numbers its sites have, data included.
         nesting: The number of batch dimensions, if there are discrete sites to sum out.
         unused: By site, the masked latent points that nothing depends on. They get their prior
@@ -43,7 +43,7 @@ class Density(NamedTuple):
     model: Callable
     args: tuple
     kwargs: dict
-    slots: Mapping[str, SitePlace]
+    places: Mapping[str, SitePlace]
     float32_size: int = 0
     nesting: int | None = None
     unused: Mapping[str, Tensor] = {}
@@ -61,22 +61,22 @@ class Density(NamedTuple):
 
     def as_draw(self) -> Draw:
         """A `Draw` that takes the vector as the site `FLAT`, and draws the discrete sites."""
-        model = _FromSite(self.model, self.slots)
+        model = _FromSite(self.model, self.places)
         return Draw(model, None, self.args, self.kwargs, needs_densities=True, context=self.context)
 
     def _run(self, flat: Tensor) -> tuple[dict[str, Site], Elimination | None, Tensor]:
-        handler = FromVector(flat, self.slots)
+        handler = FromVector(flat, self.places)
         if self.nesting is None:
             trace = self._trace(handler(self.model))
         else:
             trace = self._trace(poutine.enum(handler(self.model), -1 - self.nesting))
-        if missing := self.slots.keys() - handler.log_jacobians.keys():
+        if missing := self.places.keys() - handler.log_jacobians.keys():
             raise varies(min(missing))
         if self.nesting is None and handler.discrete:
             raise varies(handler.discrete[0])
         sites = self._scored(trace)
         elimination = None if self.nesting is None else Elimination(sites.values(), self.nesting)
-        return sites, elimination, total(handler.log_jacobians.values())
+        return sites, elimination, sum_in_float64(handler.log_jacobians.values())
 
     def _trace(self, model: Callable) -> Trace:
         return poutine.trace(model).get_trace(*self.args, **self.kwargs)
@@ -91,10 +91,10 @@ class Density(NamedTuple):
         """The masked latent points on which the density has no slope."""
         with self.context():
             sites, elimination, _ = self._run(flat.detach().requires_grad_())
-            masked = [sites[name] for name in self.slots if sites[name]["mask"] is not None]
+            masked = [sites[name] for name in self.places if sites[name]["mask"] is not None]
             if not masked:
                 return {}
-            value = scoring.log_joint(sites.values(), elimination) + 0 * total(
+            value = scoring.log_joint(sites.values(), elimination) + 0 * sum_in_float64(
                 site["value"] for site in masked
             )
         unused = {}
@@ -131,7 +131,7 @@ class Density(NamedTuple):
     def _check_enumeration(self, flat: Tensor, elimination: Elimination, value: Tensor) -> None:
         """p(data, z) from a plain run must be p(data) p(z | data) from the enumerated one."""
         drawn = elimination.draw()
-        model = FromVector(flat, self.slots)(poutine.condition(self.model, drawn))
+        model = FromVector(flat, self.places)(poutine.condition(self.model, drawn))
         sites = self._scored(self._trace(model))
         for name in drawn.keys() & sites.keys():
             sites[name]["mask"] = None  # As in the elimination.
@@ -150,10 +150,10 @@ class _FromSite:
     """The model, with its continuous latent sites set from one more site."""
 
     model: Callable
-    slots: Mapping[str, SitePlace]
+    places: Mapping[str, SitePlace]
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        size = max(slot.end for slot in self.slots.values())
+        size = max(place.end for place in self.places.values())
         flat = pyro.sample(FLAT, dist.ImproperUniform(dist.constraints.real, (), (size,)))
-        with FromVector(flat, self.slots):
+        with FromVector(flat, self.places):
             return self.model(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.diagnostics import scoring
@@ -44,7 +45,7 @@ def to_arviz(
         num_samples: How many draws to make. All are kept.
     """
     arviz = require("arviz", extra="arviz")
-    count = scoring.check_count("num_samples", num_samples, 1)
+    count = check_count("num_samples", num_samples, 1)
     draw = Draw(model, guide, as_arguments(args), dict(kwargs or {}), needs_densities=True)
     with scoring.noting_arrays(args, kwargs):
         export = Export(draw, {}, count)
@@ -118,7 +119,7 @@ class Export:
     """
 
     def __init__(self, draw: Draw, given: Mapping[str, Tensor], count: int) -> None:
-        draw, traces = draw.first({name: rows[0] for name, rows in given.items()})
+        draw, traces = draw.run({name: rows[0] for name, rows in given.items()})
         scoring.refuse_subsampling(traces.model, traces.guide)
         self.sites = {k: s for k, s in sample_sites(traces.model).items() if k not in given}
         check_names(list(self.sites))

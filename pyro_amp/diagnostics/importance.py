@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pyro import poutine
 from pyro.ops.stats import fit_generalized_pareto
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_amp._internal._upstream import is_deterministic
-from pyro_amp._internal.params import as_arguments
+from pyro_amp._internal.counts import check_count
+from pyro_amp._internal.params import as_arguments, runs_the_model
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
 from pyro_amp.posterior.draw import Draw, Traces, Values
@@ -102,12 +101,12 @@ def diagnose(
         kwargs: Passed to both too.
         num_samples: How many draws to judge by. Only one number is kept of each.
     """
-    count = scoring.check_count("num_samples", num_samples, 100)
+    count = check_count("num_samples", num_samples, 100)
     draw = Draw(model, guide, as_arguments(args), dict(kwargs or {}), needs_densities=True)
     with scoring.noting_arrays(args, kwargs):
-        draw, traces = draw.first({})
+        draw, traces = draw.run({})
         scoring.refuse_subsampling(traces.model, traces.guide)
-        log_ratio = _LogRatio(isinstance(poutine.unwrap(guide), Messenger))
+        log_ratio = _LogRatio(runs_the_model(guide))
         sites, guide_sites = sample_sites(traces.model), log_ratio.guide_sites(traces)
         latents = _latents(sites, guide_sites)
         unit = scoring.common_scale([*latents, *(guide_sites[s["name"]] for s in latents)])

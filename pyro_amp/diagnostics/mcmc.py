@@ -10,6 +10,7 @@ import torch
 
 from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import HANDLER_STACK
+from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import some_of, warn
@@ -58,14 +59,14 @@ def nuts(
     """
     require("nutpie", extra="nuts")
     arviz = require("arviz", extra="nuts")
-    draws = scoring.check_count("num_samples", num_samples, 1)
-    chains = scoring.check_count("num_chains", num_chains, 1)
+    draws = check_count("num_samples", num_samples, 1)
+    chains = check_count("num_chains", num_chains, 1)
     warmup_steps = WARMUP_STEPS if warmup_steps is None else warmup_steps
-    warmup = scoring.check_count("warmup_steps", warmup_steps, 1)
+    warmup = check_count("warmup_steps", warmup_steps, 1)
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, not {target_accept!r}.")
     args, kwargs = as_arguments(args), dict(kwargs or {})
-    seed = int(torch.randint(2**62, ())) if seed is None else scoring.check_count("seed", seed, 0)
+    seed = int(torch.randint(2**62, ())) if seed is None else check_count("seed", seed, 0)
     seed %= 2**63
 
     with _isolated():
@@ -84,7 +85,7 @@ def nuts(
         groups = export.groups(chains, pointwise=not obstacle)
     statistics = run["sample_stats"].rename({"logp": "lp", "depth": "tree_depth"})
     result = arviz.InferenceData(**groups, sample_stats=statistics)
-    _warn_of_trouble(result, list(density.slots))
+    _warn_of_trouble(result, list(density.places))
     return result
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Integral
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from torch.distributions import Distribution, Independent
 
 from pyro_amp._internal._upstream import own_mask, tree_leaves
 from pyro_amp.posterior.enumeration import Elimination
-from pyro_amp.posterior.sites import Site, plate_sites, plate_size, points_shape, total
+from pyro_amp.posterior.sites import Site, plate_sites, plate_size, points_shape, sum_in_float64
 
 
 class Unsuitable(ValueError):
@@ -64,7 +63,7 @@ def log_joint(sites: Iterable[Site], elimination: Elimination | None, unit: floa
         for site in sites
         if site["name"] not in summed
     ]
-    return total([*parts, elimination.log_total()] if elimination else parts)
+    return sum_in_float64([*parts, elimination.log_total()] if elimination else parts)
 
 
 def scaled(sites: Iterable[Site], unit: float = 1) -> list[str]:
@@ -111,12 +110,6 @@ def refuse_subsampling(*traces: Trace | None) -> None:
                     f"The plate {name!r} subsamples its rows out of order, so results would be "
                     "labelled with the wrong rows. Pass `subsample=torch.arange(size)`, or none."
                 )
-
-
-def check_count(name: str, value: object, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 @contextmanager

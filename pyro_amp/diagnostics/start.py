@@ -24,7 +24,7 @@ def find_density(
     model: Callable, args: tuple, kwargs: dict, guide: Callable | None
 ) -> tuple[Density, Tensor]:
     """The model's density, checked, and a point at which it is finite."""
-    bare = Density(model, args, kwargs, slots={})
+    bare = Density(model, args, kwargs, places={})
 
     def attempt(radius: float) -> tuple[Density, Tensor]:
         own, flat = _lay_out(bare, guide, radius)
@@ -56,11 +56,11 @@ def _lay_out(bare: Density, guide: Callable | None, radius: float) -> tuple[Dens
         bare = bare._replace(context=InFloat64)
         handler, trace = _start(bare, guide, radius)
     scoring.refuse_subsampling(trace)
-    if not any(slot.shape.numel() for slot in handler.slots.values()):
+    if not any(place.shape.numel() for place in handler.places.values()):
         raise Unsuitable("The model has no continuous latent site, so NUTS has nothing to move.")
     nesting = nesting_of(trace) if handler.discrete else None
-    return bare._replace(slots=handler.slots, nesting=nesting), _flat(
-        handler.numbers, handler.slots
+    return bare._replace(places=handler.places, nesting=nesting), _flat(
+        handler.numbers, handler.places
     )
 
 
@@ -68,7 +68,7 @@ def find_start(density: Density, guide: Callable | None) -> Tensor:
     """A draw from the guide, or else a random point near zero, with a finite density."""
 
     def attempt(radius: float) -> Tensor:
-        flat = _flat(_start(density, guide, radius)[0].numbers, density.slots)
+        flat = _flat(_start(density, guide, radius)[0].numbers, density.places)
         _require_slope(density, flat)
         return flat
 
@@ -103,11 +103,11 @@ def _start(density: Density, guide: Callable | None, radius: float) -> tuple[Sta
     return handler, trace
 
 
-def _flat(numbers: Mapping[str, Tensor], slots: Mapping[str, SitePlace]) -> Tensor:
-    for name in [*slots, *numbers]:
-        if name not in numbers or name not in slots or numbers[name].shape != slots[name].shape:
+def _flat(numbers: Mapping[str, Tensor], places: Mapping[str, SitePlace]) -> Tensor:
+    for name in [*places, *numbers]:
+        if name not in numbers or name not in places or numbers[name].shape != places[name].shape:
             raise varies(name)
-    return torch.cat([numbers[name].double().flatten() for name in slots])
+    return torch.cat([numbers[name].double().flatten() for name in places])
 
 
 def _require_slope(density: Density, flat: Tensor) -> None:
@@ -115,8 +115,8 @@ def _require_slope(density: Density, flat: Tensor) -> None:
     result = density.with_gradient(flat)
     if not result[-1].isfinite():
         raise ValueError(f"the log-density is {float(result[-1])}. Check the data for NaN.")
-    for name, slot in density.slots.items():
-        slope = result[slot.start : slot.end]
+    for name, place in density.places.items():
+        slope = result[place.start : place.end]
         if not slope.isfinite().all():
             raise ValueError(
                 f"the gradient for {name!r} is not finite. Replace NaN in the data, even if masked."

@@ -204,7 +204,7 @@ class _StateWriter(_Source):
         given = structure.leaves("args", args, lambda *branch: branches.append(branch))
         for path, value in given.items():  # So that most other variants are out after one line.
             if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value) and value.dim():
-                self.equal(f"{path}.shape", value.shape)
+                self.equal(f"{path}.numel()", value.numel())
                 break
         for path, value in given.items():
             is_itself = isinstance(value, Tensor) and path not in self._inputs

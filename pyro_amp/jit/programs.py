@@ -64,6 +64,8 @@ class Programs(Generic[Result]):
     def serve_miss(self, args: tuple) -> Program | Finished[Result]:
         """For a call that no program has served: one that will, if that pays; or the eager call."""
         tables, reporter = self._host.tables(), self._reporter
+        # Callers rely on there being a reason for each call that no graph has checked.
+        reporter.reason = "no recorded graph fits the step"
         for program in self.recorded:
             if program.follow_new_parameters(args, tables):
                 return program

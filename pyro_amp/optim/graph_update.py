@@ -88,8 +88,8 @@ class GraphUpdate:
         switches = [[bool(group.get(name)) for name in SWITCHES] for group in self._groups]
         self.key = repr((list(map(type, optimizers)), self._leaders, switches, limits, dims))
 
-        self.counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
-        self.counts = StepCounts()
+        self._counters = [s["step"] for s in self._states if isinstance(s.get("step"), Tensor)]
+        self._counts = StepCounts()
         self._group_lists = [optimizer.param_groups for optimizer in optimizers]
         self._live_groups = list(map(_first, self._group_lists))
         tables: list[dict] = [
@@ -101,7 +101,7 @@ class GraphUpdate:
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
         self._known_versions = self._versions().tobytes()
-        self.counts.follow(self.counters)
+        self._counts.follow(self._counters)
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
@@ -120,23 +120,25 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def has_current_options(self) -> bool:
-        """False once a scheduler, a user or `load` has changed the optimizers' dicts."""
+    def is_current(self) -> bool:
+        """False once a scheduler, a user or `load` has changed the optimizers' dicts or counts."""
         return (
             self._versions().tobytes() == self._known_versions
             and [*map(_first, self._group_lists)] == self._live_groups
+            and self._counts.follow(self._counters)
         )
 
     def coefficients(self, count: int) -> Tensor:
         if self._taken + count > self._table_end:
             self._table = self._table_of(max(count, _STEPS_AHEAD), self._groups)
-            self._row = self._table[:1].copy()
-            self._row_as_tensor = torch.from_numpy(self._row)
+            row = self._table[:1].copy()
+            self._row_as_tensor = torch.from_numpy(row)
+            self._row, self._cells = row.ravel().data, self._table.ravel().data
             self._table_start, self._table_end = self._taken, self._taken + len(self._table)
-        row = self._taken - self._table_start
+        at, width = self._taken - self._table_start, len(self._row)
         if count > 1:
-            return torch.from_numpy(self._table[row : row + count])
-        self._row[0] = self._table[row]  # Cheaper than a new tensor for each step.
+            return torch.from_numpy(self._table[at : at + count])
+        self._row[:] = self._cells[at * width : (at + 1) * width]  # Cheaper than a new tensor.
         return self._row_as_tensor
 
     def table(self, count: int, groups: Mapping[Optimizer, ParamGroup]) -> np.ndarray | None:
@@ -182,7 +184,7 @@ class GraphUpdate:
 
     def advance(self, count: int) -> None:
         self._taken += count
-        self.counts.advance(self.counters, count)
+        self._counts.advance(self._counters, count)
         for index in self._clipped_adams:  # It keeps its count and its decayed rate in Python.
             group = self._groups[index]
             self._states[index]["step"] += count

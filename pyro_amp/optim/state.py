@@ -42,9 +42,14 @@ def state_of(optim_obj: OptimObj) -> dict:
     return {"scheduler": optim_obj.state_dict(), "optimizer": saved}
 
 
+def without_scheduler(state: dict) -> dict:
+    """The optimizer's own part of what `state_of` gave."""
+    return state.get("optimizer", state)
+
+
 def moments_of(state: dict) -> dict:
     """What the optimizer has gathered about its parameter, from the result of `state_of`."""
-    return state.get("optimizer", state)["state"].get(0, {})
+    return without_scheduler(state)["state"].get(0, {})
 
 
 def _bridge_pyro_versions(optimizer: ClippedAdam, problem: str) -> None:
@@ -69,7 +74,7 @@ def load_state(optim_obj: OptimObj, state: dict, name: str, param: Tensor) -> No
         f"{problem} is not that of a {type(optimizer).__name__}. Use the optimizer that saved it."
     )
     try:
-        bare_method(type(optimizer), "load_state_dict")(optimizer, state.get("optimizer", state))
+        bare_method(type(optimizer), "load_state_dict")(optimizer, without_scheduler(state))
     except KeyError as error:
         raise wrong_kind from error
     if isinstance(optimizer, ClippedAdam):

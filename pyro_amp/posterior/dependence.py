@@ -82,7 +82,7 @@ class Experiment(Messenger):
         self._counts: dict[str, int] = {}
         self._place, self._count_before, self._batch_shape = "", 0, torch.Size()
         with Sandbox(buffers="statistics"), self, NoiseHook(self._on_noise):
-            traces = draw.first({})[1]
+            traces = draw.run({})[1]
         self.values: Values = draw.values_of(traces)
         self.plate_lengths = {k: len(s["value"]) for k, s in plate_sites(traces.model).items()}
 

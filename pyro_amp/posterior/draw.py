@@ -10,6 +10,7 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_amp._internal.params import runs_the_model
 from pyro_amp.posterior.enumeration import Elimination
 from pyro_amp.posterior.handlers import SetValues, SetValuesToEnumerate
 from pyro_amp.posterior.sites import (
@@ -42,7 +43,7 @@ class Draw(NamedTuple):
             It is recorded with the draw, so it should be the same function in each call.
         needs_densities: Whether `extras` scores sites. Otherwise they are all masked, which lets
             a program skip its densities.
-        plate_nesting: Set by `first` if there are enumerated sites to draw from their posterior.
+        plate_nesting: Set by `run` if there are enumerated sites to draw from their posterior.
         context: Makes a context for all of that to run in.
     """
 
@@ -56,36 +57,36 @@ class Draw(NamedTuple):
     context: Callable[[], AbstractContextManager] = nullcontext
 
     @torch.no_grad()
-    def first(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
+    def run(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
         """Make one draw. Also gives a `Draw` that need not find out again what to enumerate."""
         with self.context():
-            return self._first(given)
+            return self._run_both(given)
 
-    def _first(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
+    def _run_both(self, given: Mapping[str, Tensor]) -> tuple[Self, Traces]:
         guide_trace, plates = None, {}
         if self.guide is not None:
-            guide_trace = self._run(self.guide, SetValues({}, {}))
+            guide_trace = self._trace(self.guide, SetValues({}, {}))
             drawn = sample_sites(guide_trace)
             # A Messenger guide runs the model, whose deterministic sites must be computed anew.
-            is_mixed = isinstance(poutine.unwrap(self.guide), Messenger)
+            is_mixed = runs_the_model(self.guide)
             given = {k: s["value"] for k, s in drawn.items() if not (is_mixed and s["is_observed"])}
             names = {frame.name for site in drawn.values() for frame in site["cond_indep_stack"]}
             plates = {
                 name: site for name, site in plate_sites(guide_trace).items() if name in names
             }
         if (nesting := self.plate_nesting) is None:
-            trace = self._run(self.model, SetValues(given, plates))
+            trace = self._trace(self.model, SetValues(given, plates))
             is_prior = self.guide is None and not given
             if is_prior or not any(map(is_left_out, up_to_last_evidence(trace))):
                 return self, Traces(trace, guide_trace)
             nesting = nesting_of(trace)
         handler, elimination = self._with_enumerated(given, plates, nesting)
-        trace = self._run(self.model, handler)
+        trace = self._trace(self.model, handler)
         return self._replace(plate_nesting=nesting), Traces(trace, guide_trace, elimination)
 
     def values(self, given: Mapping[str, Tensor]) -> Values:
         """Make one draw, with `given` in place of a guide's draws if there is no guide."""
-        return self.values_of(self.first(given)[1])
+        return self.values_of(self.run(given)[1])
 
     @torch.no_grad()
     def values_of(self, traces: Traces) -> Values:
@@ -95,7 +96,7 @@ class Draw(NamedTuple):
         with self.context():
             return values if self.extras is None else values | self.extras(traces)
 
-    def _run(self, function: Callable, handler: Messenger) -> Trace:
+    def _trace(self, function: Callable, handler: Messenger) -> Trace:
         if not self.needs_densities:
             function = poutine.mask(function, mask=False)
         return poutine.trace(handler(function)).get_trace(*self.args, **self.kwargs)

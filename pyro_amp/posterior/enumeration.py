@@ -16,7 +16,7 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_amp._internal._upstream import enumerated_dims, own_enumerated_dim
-from pyro_amp.posterior.sites import Site, plates_by_dim, total
+from pyro_amp.posterior.sites import Site, plates_by_dim, sum_in_float64
 
 Plates = frozenset[tuple[str, int]]  # The name and dimension of each.
 
@@ -84,11 +84,13 @@ class Elimination:
 
     def log_chance_of_draw(self) -> Tensor:
         """The log of the posterior probability of what `draw` last gave."""
-        return total(logits.log_softmax(0).gather(0, at[None]) for logits, at in self._choices)
+        return sum_in_float64(
+            logits.log_softmax(0).gather(0, at[None]) for logits, at in self._choices
+        )
 
     def log_total(self) -> Tensor:
         """The joint log-density of `factors`, with the enumerated sites summed out."""
-        return total(self._remainders)
+        return sum_in_float64(self._remainders)
 
     def log_likelihoods(self, names: Iterable[str]) -> dict[str, Tensor]:
         """For these observed sites, each point's log-density given all the other points.

@@ -76,7 +76,7 @@ class Predictive(pyro.infer.Predictive):
         given = {name: torch.as_tensor(v).detach() for name, v in self.posterior_samples.items()}
         extras = _returned if _RETURN in (self.return_sites or ()) else None
         draw = Draw(self.model, self.guide, args, kwargs, extras)
-        draw, traces = draw.first({name: draws[0] for name, draws in given.items()})
+        draw, traces = draw.run({name: draws[0] for name, draws in given.items()})
         examples = draw.values_of(traces)
         returned = list(_returned(traces)) if extras else []
         if self.return_sites:

@@ -60,7 +60,7 @@ def nesting_of(trace: Trace) -> int:
     return max((len(points_shape(site)) for site in sites), default=0)
 
 
-def total(log_probs: Iterable[Tensor]) -> Tensor:
+def sum_in_float64(log_probs: Iterable[Tensor]) -> Tensor:
     """The sum of all elements, in float64, since float32 rounds a million to sixteenths."""
     sums = [log_prob.double().sum() for log_prob in log_probs]
     return reduce(torch.add, sums) if sums else torch.zeros((), dtype=torch.float64)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit import Mode
@@ -88,8 +88,7 @@ def summarize(
     """
     args = as_arguments(args)
     levels = tuple(torch.as_tensor(quantiles, dtype=torch.float64).view(-1).tolist())
-    if not isinstance(num_samples, Integral) or num_samples < 2:
-        raise ValueError(f"num_samples must be a whole number of at least 2, not {num_samples!r}.")
+    check_count("num_samples", num_samples, 2)
     if not all(0 <= level <= 1 for level in levels):
         raise ValueError(f"quantiles must lie from 0 to 1, such as (0.05, 0.95); got {quantiles}.")
 
@@ -98,7 +97,7 @@ def summarize(
 
     sampler, whole = Sampler(compile), Whole(draw_on)
     for batch in [PlacedBatch(())] if loader is None else batches(loader):
-        draw, traces = draw_on(batch.args).first({})
+        draw, traces = draw_on(batch.args).run({})
         names = _chosen(sample_sites(traces.model), sites)
         if loader is None:
             refuse_random(random_plates(traces.model, names))

@@ -52,7 +52,7 @@ def _draws(
     **_: object,
 ) -> dict[str, np.ndarray]:
     """All draws of `return_sites` for one batch."""
-    draw, traces = Draw(module.model, module.guide, tuple(args), kwargs).first({})
+    draw, traces = Draw(module.model, module.guide, tuple(args), kwargs).run({})
     values = draw.values_of(traces)
     examples = {name: values[name] for name in map(str, return_sites)}
     blocks = list(sampler.blocks(draw, examples, num_samples, {}))
@@ -83,7 +83,7 @@ def _summaries(
         names = [name for name in dims if return_sites is None or name in return_sites]
         if not (names := [name for name in names if not parts or dims[name] is not None]):
             break
-        draw, traces = Draw(module.model, module.guide, args, kwargs).first({})
+        draw, traces = Draw(module.model, module.guide, args, kwargs).run({})
         examples = {k: v for k, v in draw.values_of(traces).items() if k in names}
         del traces
         found = statistics(sampler, draw, examples, num_samples, (0.05, 0.95))

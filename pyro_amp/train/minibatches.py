@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_amp._internal.counts import check_count
 from pyro_amp.train.group import Group
 
 ROWS_AT_ONCE = 2**14  # So much of an epoch's order is worked out ahead.
@@ -40,10 +41,9 @@ class Minibatches:
     def __init__(
         self, *tensors: "Tensor | np.ndarray | _ScipySparse", batch_size: int, shuffle: bool = True
     ) -> None:
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number, 1 or more; got {batch_size!r}.")
+        self.batch_size = check_count("batch_size", batch_size, 1)
         self.tensors = tuple(map(_checked, tensors))
-        self.batch_size, self.shuffle, self.group = int(batch_size), shuffle, Group()
+        self.shuffle, self.group = shuffle, Group()
         lengths = [data.shape[0] for data in self.tensors]
         if len(set(lengths)) != 1 or not lengths[0]:
             raise ValueError(

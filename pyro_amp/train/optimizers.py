@@ -9,7 +9,7 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from pyro_amp._internal._upstream import waiting_state
 from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.arguments import per_parameter
-from pyro_amp.optim.state import optimizer_of
+from pyro_amp.optim.state import optimizer_of, without_scheduler
 
 # In a param group or a scheduler.
 _RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", "max_lrs")
@@ -57,8 +57,15 @@ def _is_plain(value: object) -> bool:
 
 def rates(optim: PyroOptim) -> list[float]:
     """The present rate of each parameter that has been stepped, from the lowest up."""
-    groups = (optimizer_of(stepper).param_groups[0] for stepper in optim.optim_objs.values())
+    groups = (optimizer_of(optim_obj).param_groups[0] for optim_obj in optim.optim_objs.values())
     return sorted(float(group["lr"]) for group in groups if "lr" in group)
+
+
+def saved_rates(state: dict) -> dict[str, float | None]:
+    """The rate of each parameter in the result of `get_state`."""
+    return {
+        name: without_scheduler(own)["param_groups"][0].get("lr") for name, own in state.items()
+    }
 
 
 def scale_rates(optim: PyroOptim, factor: float) -> None:
@@ -71,10 +78,10 @@ def scale_rates(optim: PyroOptim, factor: float) -> None:
 
 def _tables(optim: PyroOptim) -> Iterator[dict]:
     """The dicts that hold rates, in live optimizers and in state that is loaded but not used."""
-    for stepper in optim.optim_objs.values():
-        yield from optimizer_of(stepper).param_groups
-        yield vars(stepper)
+    for optim_obj in optim.optim_objs.values():
+        yield from optimizer_of(optim_obj).param_groups
+        yield vars(optim_obj)
     waiting = optim.registry.waiting if isinstance(optim, AmpOptim) else waiting_state(optim)
     for state in waiting.values():
-        yield from state.get("optimizer", state)["param_groups"]
+        yield from without_scheduler(state)["param_groups"]
         yield state.get("scheduler", {})

@@ -117,9 +117,9 @@ class Stepper:
         state, parts = self.state, self.parts
         if state.needs_settling:
             self.settle(args, kwargs)
-        elbo = state.elbo
-        if parts.loss_and_grads is not self._our_loss_and_grads or not isinstance(elbo, AmpELBO):
+        if parts.loss_and_grads is not self._our_loss_and_grads:
             return None
+        elbo: AmpELBO = state.elbo  # type: ignore[assignment]
         by_rows = getattr(parts.optim, "row_wise", False) and self._can_pick_rows()
         return elbo.call_type(elbo, *self.functions(), args, dict(kwargs), by_rows)
 

@@ -157,6 +157,30 @@ def test_a_resume_is_exact_where_a_number_has_been_seen_to_change(stop, tmp_path
     torch.testing.assert_close(fit(130, tmp_path / "run"), fit(130), rtol=0, atol=0)
 
 
+def test_a_nan_is_skipped_while_a_resumed_run_still_awaits_a_graph(tmp_path):
+    def rooted(x, is_doubled):
+        root = (pyro.param("centre") * 0 + x).sqrt()  # At zero, only its gradient is NaN.
+        pyro.factor("root", -(2 * root if is_doubled else root).sum())
+
+    def new_svi():
+        pyro.clear_param_store()
+        pyro.param("centre", torch.ones(()))
+        return SVI(rooted, no_guide, optim.Adam({}), elbo := AmpTraceELBO()), elbo
+
+    svi, _ = new_svi()
+    for is_doubled in [False] * 50 + [True] * 50:
+        svi.step(torch.ones(2), is_doubled)
+    svi.save(tmp_path / "run")
+    svi, elbo = new_svi()
+    svi.load(tmp_path / "run")
+    svi.step(torch.ones(2), False)
+    assert elbo.compile_status.compiled
+    with pytest.warns(UserWarning, match="Skipped"):
+        svi.step(torch.zeros(2), False)
+    assert pyro.param("centre") == 1
+    assert not elbo.compile_status.compiled
+
+
 @pytest.mark.slow
 def test_the_default_is_quiet_without_a_compiler_or_a_cache():
     script = """

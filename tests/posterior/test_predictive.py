@@ -445,7 +445,7 @@ def test_extras_are_batched_with_the_draw(batches):
     def model():
         pyro.sample("z", dist.LogNormal(0.0, 1.0))
 
-    draw, traces = Draw(model, AutoNormal(model), (), {}, densities, needs_densities=True).first({})
+    draw, traces = Draw(model, AutoNormal(model), (), {}, densities, needs_densities=True).run({})
     blocks = list(Sampler("strict").blocks(draw, draw.values_of(traces), 100, {}))
     block = {name: torch.cat([part[name] for part in blocks]) for name in blocks[0]}
     loc = store()["AutoNormal.locs.z"].detach()

@@ -12,7 +12,6 @@ import torch
 from pyro_amp._internal._upstream import OpOverload
 from pyro_amp.jit.graph import Graph, Operation
 
-DISPATCH = 1.6e-6  # What replay spends on an operation, whatever its size.
 PYTHON = 10e-6  # What an eager Pyro step spends for each operation that computes something.
 LARGE = 4096  # Elements. Only operations on so many take longer than their dispatch.
 _AN_ELEMENT, _A_MULTIPLY_ADD = 0.4e-9, 0.03e-9

@@ -239,8 +239,10 @@ class Checkpoint:
                 "svi.save(path) first. To go back, call svi.load(path) first."
             )
         if saved["steps"] == taken:
-            there = _rates(saved["optimizer"])
-            for name, rate in _rates(optimizers.get_state(self._stepper.parts.optim)).items():
+            there = optimizers.saved_rates(saved["optimizer"])
+            for name, rate in optimizers.saved_rates(
+                optimizers.get_state(self._stepper.parts.optim)
+            ).items():
                 if there.get(name, rate) != rate:
                     return self._warn_of_rate(f"has the rate {there[name]}, not {rate}")
 
@@ -305,7 +307,3 @@ def _without_scores(fit: dict) -> dict:
         "parts": {k: v for k, v in fit.get("parts", {}).items() if k != "validation"},
         "unfinished": fit.get("unfinished") and _without_scores(fit["unfinished"]),
     }
-
-
-def _rates(state: dict) -> dict[str, float | None]:
-    return {k: v.get("optimizer", v)["param_groups"][0].get("lr") for k, v in state.items()}

@@ -54,10 +54,13 @@ class Convergence(Monitor):
         memory = self.memory
         memory.due = self.report.steps + memory.stride
         params = self._trained()
-        if (now := self._setting()) != (memory.names, memory.recoveries) or not last.is_settled:
+        if (now := self._setting()) != (
+            memory.names,
+            memory.recoveries,
+        ) or not last.schedules_are_final:
             memory.names, memory.recoveries = now
             self._start_afresh()
-        if not last.is_settled:
+        if not last.schedules_are_final:
             memory.obstacle = "the schedules had not reached their final values for long"
         elif params:
             memory.add(flatten(params))

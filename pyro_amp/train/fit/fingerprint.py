@@ -15,7 +15,6 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions.util import scale_and_mask
-from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
 from pyro.poutine.util import site_is_subsample
@@ -25,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
+from pyro_amp._internal.params import runs_the_model
 from pyro_amp._internal.python_state import PythonState, preserved
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.objectives.passes import without_autocast
@@ -104,8 +104,10 @@ def compare(
         if not unexplained():
             break
         seed, jitter = (0, 1e-6) if is_same_noise else (repeat, 1e-3)
-        again = fingerprint(state, next(arguments), seed, repeat * jitter)["facts"]
-        for key in labels:
+        rerun = fingerprint(state, next(arguments), seed, repeat * jitter)
+        again = rerun["facts"]
+        # A run that fails says nothing of the sites that it never reached.
+        for key in (key for key in labels if key in again or not rerun["error"]):
             allowed[key] = max(allowed.get(key, 0), _MARGIN * gap(here.get(key), again.get(key)))
     return [_explain(key, there.get(key), here.get(key)) for key in unexplained()]
 
@@ -213,7 +215,7 @@ class _Log(Messenger):
         self._role = "guide"
 
     def run(self, model: Callable, guide: Callable, args: tuple, kwargs: Mapping) -> None:
-        if isinstance(poutine.unwrap(guide), GuideMessenger):  # It runs the model itself.
+        if runs_the_model(guide):
             with self:
                 guide(*args, **kwargs)
         else:

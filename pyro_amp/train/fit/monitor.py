@@ -18,7 +18,7 @@ class LastStep(NamedTuple):
 
     args: tuple
     kwargs: dict
-    is_settled: bool  # Whether every schedule has reached its final value.
+    schedules_are_final: bool  # Whether every schedule has reached its final value.
 
 
 class Monitor:

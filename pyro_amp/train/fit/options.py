@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 
 import pyro.infer
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.files import StrPath
 from pyro_amp._internal.params import as_arguments
 
@@ -39,8 +39,7 @@ class Options:
         counts = {"num_steps": 0, "callback_every": 1, "patience": 1}
         counts |= {} if self.checkpoint_every is None else {"checkpoint_every": 1}
         for name, least in counts.items():
-            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
-                raise ValueError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+            check_count(name, getattr(self, name), least)
         if isinstance(self.args, DataLoader):
             raise TypeError("Pass a DataLoader by keyword: fit(num_steps, loader=loader).")
         as_arguments(self.args)

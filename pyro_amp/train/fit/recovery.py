@@ -76,12 +76,12 @@ class Recovery(Monitor):
         return False
 
     def recover_if_needed(self, last: LastStep) -> bool:
-        if self.memory.good is None or not (cause := self._trouble(last.is_settled)):
+        if self.memory.good is None or not (cause := self._trouble(last.schedules_are_final)):
             return False
         self._recover(cause, last)
         return True
 
-    def _trouble(self, is_settled: bool) -> str | None:
+    def _trouble(self, schedules_are_final: bool) -> str | None:
         memory = self.memory
         losses = np.array(self.report.losses[memory.start :])
         skipped = self.stepper.state.skips.total - memory.skipped
@@ -92,7 +92,9 @@ class Recovery(Monitor):
         if not self.report.recoveries and finite.max() > self._highest_loss():
             return f"the loss leapt from {memory.level:.4g} to {finite.max():.4g}"
         # A schedule may well raise the loss.
-        allowance = (0.5 if is_settled else 10) * abs(memory.level) + 10 * memory.spread + 10
+        allowance = (
+            (0.5 if schedules_are_final else 10) * abs(memory.level) + 10 * memory.spread + 10
+        )
         if len(finite) >= 10 and (level := np.median(finite)) > memory.level + allowance:
             return f"the loss rose from {memory.level:.4g} to {level:.4g}"
         return None

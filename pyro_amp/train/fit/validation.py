@@ -62,7 +62,7 @@ class Validation(Monitor):
     def check(self, last: LastStep) -> bool:
         memory, steps = self.memory, self.report.steps
         memory.due = (steps + steps // 10) // 100 * 100 + 100
-        memory.misses = 0 if self._is_new_best(last) else memory.misses + last.is_settled
+        memory.misses = 0 if self._is_new_best(last) else memory.misses + last.schedules_are_final
         return memory.misses >= self._patience
 
     def _is_new_best(self, last: LastStep) -> bool:

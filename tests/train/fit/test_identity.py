@@ -22,7 +22,7 @@ from pyro_amp import SVI, Minibatches
 from pyro_amp.optim import SGD
 from pyro_amp.train.fit import checkpointing, fingerprint
 from tests.data import version_1_flow
-from tests.helpers import ROOT, run_python, values
+from tests.helpers import ROOT, no_guide, run_python, values
 from tests.train.fit.programs import X, estimate, location, new_svi
 from tests.train.runs import start
 
@@ -195,6 +195,21 @@ def test_a_machine_with_other_noise_resumes_but_notices_other_data(path):
         with pytest.raises(ValueError, match="data at site 'x'"):
             fit(3, X + 1)
         assert fit(3, X) == expected
+
+
+def test_a_model_that_fails_when_disturbed_still_notices_other_data(path):
+    def fit(steps, y):
+        def model():
+            if frozen.weight.item() != 1:
+                raise ValueError("It has been disturbed.")
+            normal(pyro.param("p", torch.zeros(())), y)
+
+        frozen = nn.LayerNorm(1)
+        return new_svi(model=model, guide=lambda *_, **__: no_guide).fit(steps, checkpoint=path)
+
+    fit(2, 3.0)
+    with pytest.raises(ValueError, match="site 'y'"):
+        fit(3, 4.0)
 
 
 def test_another_low_precision_resumes(path):

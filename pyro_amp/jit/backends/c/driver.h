@@ -34,13 +34,16 @@ int run(const i64 *row, char *const *bases) {
   return flags;
 }
 
-/* How many of `count` runs passed. After each, `moves` (pairs of a base's number and bytes,
-   ending in a negative number) bring the next run's noise, feeds and output into place. */
-i64 repeat(const i64 *operations, const i64 *effects, char **bases, const i64 *moves, i64 count) {
-  for (i64 done = 0; done < count; done++) {
-    if (run(operations, bases)) return done;
-    run(effects, bases);
-    for (const i64 *move = moves; move[0] >= 0; move += 2) bases[move[0]] += move[1];
+/* After each run, `moves` (pairs of a base's number and bytes, ending in a negative number)
+   bring the next run's noise, feeds and output into place. */
+struct loop { i64 count; const i64 *operations, *effects; char **bases; i64 moves[]; };
+
+/* How many of the loop's runs passed. */
+i64 repeat(const struct loop *loop) {
+  for (i64 done = 0; done < loop->count; done++) {
+    if (run(loop->operations, loop->bases)) return done;
+    run(loop->effects, loop->bases);
+    for (const i64 *move = loop->moves; move[0] >= 0; move += 2) loop->bases[move[0]] += move[1];
   }
-  return count;
+  return loop->count;
 }

@@ -17,9 +17,9 @@ from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags, Graph
 
-_NO_ROWS, _NO_MOVES = array("q", [0]), array("q", [-1])
+_NO_ROWS = array("q", [0])
 _address = Tensor.data_ptr
-_CPU, _ONE = torch.device("cpu"), ctypes.c_int64(1)
+_CPU = torch.device("cpu")
 _generator = torch.default_generator
 
 
@@ -67,8 +67,9 @@ class CExecutable(Executable):
         self._effects = list(map(self._bind, program.effects))
         if self._stays_in_c and self._program.effects:
             self._kept_outputs = [make() for make in self._makers]
-            self._first_output = calls.view_of(self._kept_outputs[0], self._outputs[0]).detach()
-            self._run_once = partial(self._loop(_NO_MOVES), _ONE)
+            first = calls.view_of(self._kept_outputs[0], self._outputs[0])
+            self._first_output = first.numpy().reshape(1).data  # Quicker to read than a tensor.
+            self._run_once = partial(self._library.repeat, self._loop(1, []))
         self._noise = noise
         return noise
 
@@ -105,10 +106,12 @@ class CExecutable(Executable):
             outputs = list(map(calls.view_of, outputs, self._outputs))
         return 0, outputs
 
-    def _loop(self, moves: array) -> Callable[[ctypes.c_int64], int]:
+    def _loop(self, count: int, moves: list[int]) -> bytes:
+        """The driver's `struct loop`. One argument is quicker to pass than five."""
         both = self._program.operations, self._program.effects
         tables: list = [(stages or [_NO_ROWS])[0] for stages in both]
-        return partial(self._library.repeat, *map(_pointer, tables), self._bases, _pointer(moves))
+        addresses = *(table.buffer_info()[0] for table in tables), ctypes.addressof(self._bases)
+        return array("q", [count, *addresses, *moves, -1]).tobytes()
 
     def repeat(self, inputs: list[Tensor], count: int, feeds: Mapping[int, Tensor]) -> list[float]:
         if not (self._stays_in_c and self._program.effects):
@@ -120,11 +123,11 @@ class CExecutable(Executable):
         if count > 1:
             return self._run_many(tensors, len(inputs), count, feeds, noise)
         self._point_at(*map(_address, tensors))
-        start = _generator.get_state()
+        start = _generator.clone_state()  # Quicker than `get_state`, which makes a tensor.
         noise.draw(1)
         if self._run_once():
-            return [self._first_output.item()]
-        _generator.set_state(start)
+            return [self._first_output[0]]
+        _generator.set_state(start.get_state())
         return []
 
     def _run_many(
@@ -142,17 +145,16 @@ class CExecutable(Executable):
         numbers = torch.empty(count, width, dtype=root.dtype, device=_CPU)
         moving, tensors[first_output] = {**feeds, first_output: numbers}, numbers
         self._point_at(*map(_address, tensors))
-        moves = array("q", [NOISE, program.noise_bytes])
+        moves = [NOISE, program.noise_bytes]
         for position, rows in moving.items():
             moves.extend([FIRST_INPUT + position, rows.stride(0) * rows.element_size()])
-        moves.append(-1)
-        run, done = self._loop(moves), 0
+        done = 0
         while done < count:
             size = min(count - done, noise.most_runs)
             start = _generator.get_state()
             noise.draw(size)
             try:
-                passed = run(ctypes.c_int64(size))
+                passed = self._library.repeat(self._loop(size, moves))
             finally:
                 bases[NOISE] = _address(noise.buffer)
             done += passed

@@ -73,5 +73,5 @@ class Noise:
         places = np.add.outer(np.arange(runs) * self._program.noise_bytes // 4, columns).ravel()
         floats = self.buffer.view(torch.float32)
         stream = floats.new_empty(len(places), 2)[:, 0]
-        deal = partial(floats.numpy().__setitem__, places, stream.numpy())
+        deal = partial(floats.numpy().put, places, stream.numpy())
         return [stream.normal_, deal]
