@@ -180,7 +180,8 @@ def load_safely(path: StrPath, map_location: MapLocation = None, weights_only: b
         except pickle.UnpicklingError as error:
             raise ValueError(
                 f"Cannot load {path}: it is another kind of file, or holds Python objects that "
-                "are not safe to load. Check the path."
+                "are not safe to load. Check the path. A file of Pyro's param store needs that "
+                "store's own `load`."
             ) from error
         except Exception as error:
             raise ValueError(

@@ -13,8 +13,8 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from pyro_amp.diagnostics.scoring import Unsuitable, is_point_mass
-from pyro_amp.posterior.sites import Site, is_plate
+from pyro_amp.diagnostics.scoring import Unsuitable
+from pyro_amp.posterior.sites import Site, is_plate, is_point_mass
 
 
 class SitePlace(NamedTuple):

@@ -15,7 +15,14 @@ from pyro_amp.diagnostics import scoring
 from pyro_amp.posterior.datasets import DatasetVariable, check_names, dataset, of_site, require
 from pyro_amp.posterior.draw import Draw, Traces, Values
 from pyro_amp.posterior.sampler import Sampler, joined
-from pyro_amp.posterior.sites import Site, is_data, points_shape, sample_sites
+from pyro_amp.posterior.sites import (
+    Site,
+    is_data,
+    is_factor,
+    is_point_mass,
+    points_shape,
+    sample_sites,
+)
 
 if TYPE_CHECKING:
     from arviz import InferenceData
@@ -50,7 +57,7 @@ def to_arviz(
     with scoring.noting_arrays(args, kwargs):
         export = Export(draw, {}, count)
     sites = export.sites.values()
-    latents = [s for s in sites if not (s["is_observed"] or scoring.is_point_mass(s))]
+    latents = [s for s in sites if not (s["is_observed"] or is_point_mass(s))]
     if weighted := scoring.scaled(export.data.values(), scoring.common_scale(latents)):
         raise ValueError(
             f"The observed site {weighted[0]!r} is scaled unlike the latent ones, and ArviZ's "
@@ -58,7 +65,7 @@ def to_arviz(
             "`Predictive.to_arviz` for the draws alone."
         )
     groups = export.groups(chains=1)
-    if terms := [site["name"] for site in sites if scoring.is_factor(site)] + export.not_data:
+    if terms := [site["name"] for site in sites if is_factor(site)] + export.not_data:
         warn(
             f"The log-likelihood leaves out {some_of(terms)}: a `pyro.factor`, or a site whose "
             "observed value or mask depends on a draw, counts as part of the prior. If it stands "
@@ -78,20 +85,26 @@ class _Pointwise:
 
     def __call__(self, traces: Traces) -> Values:
         sites, elimination = sample_sites(traces.model), traces.elimination
-        summed = {}
+        weights = {}
         if elimination:
-            summed = elimination.log_likelihoods(n for n in self.names if n in elimination.factors)
+            weights = elimination.left_out_weights(filter(elimination.factors.get, self.names))
         extras = {}
         for name in filter(sites.__contains__, self.names):
-            site = sites[name]
-            log_prob = summed[name] if name in summed else scoring.log_prob(site)
+            site, is_predicted = sites[name], name in self.predicted
+            if elimination and name in weights:
+                # The enumerated values that were drawn have seen the point, and would flatter it.
+                log_prob = elimination.log_likelihood(name, weights[name])
+                prediction = elimination.predict(name, weights[name]) if is_predicted else None
+            else:
+                log_prob = scoring.log_prob(site)
+                prediction = _prediction(site) if is_predicted else None
             shape = points_shape(site)
             padding = (0,) * (log_prob.dim() - len(shape))
             extras[_LIKELIHOOD + name] = log_prob[padding].expand(shape)
             if (mask := scoring.unmasked(site)) is not None:
                 extras[_MASK + name] = mask
-            if name in self.predicted:
-                extras[_PREDICTION + name] = _prediction(site)
+            if prediction is not None:
+                extras[_PREDICTION + name] = prediction[padding]
         return extras
 
 
@@ -123,10 +136,8 @@ class Export:
         scoring.refuse_subsampling(traces.model, traces.guide)
         self.sites = {k: s for k, s in sample_sites(traces.model).items() if k not in given}
         check_names(list(self.sites))
-        tensors = {k: s for k, s in self.sites.items() if not scoring.is_factor(s)}
-        self.data = {
-            k: s for k, s in tensors.items() if is_data(s) and not scoring.is_point_mass(s)
-        }
+        tensors = {k: s for k, s in self.sites.items() if not is_factor(s)}
+        self.data = {name: site for name, site in tensors.items() if is_data(site)}
         with draw.context():
             self.predicted = tuple(name for name, site in self.data.items() if _can_predict(site))
         self.not_data: list[str] = []

@@ -21,7 +21,7 @@ from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
 from pyro_amp.posterior.draw import Draw, Traces, Values
 from pyro_amp.posterior.sampler import Sampler, joined
-from pyro_amp.posterior.sites import Site, sample_sites
+from pyro_amp.posterior.sites import Site, is_point_mass, sample_sites
 
 GOOD, USABLE, MANY_LATENTS = 0.5, 0.7, 100
 # k-hat is noisy: alone, it passes a guide that is ten times too narrow in about one call of three.
@@ -170,11 +170,11 @@ def _latents(sites: Mapping[str, Site], guide_sites: Mapping[str, Site]) -> list
     if not latents:
         raise ValueError("The guide draws none of the model's latent sites. Is it this model's?")
     drawn = {k: s for k, s in guide_sites.items() if not s["is_observed"]}
-    auxiliary = [k for k, s in drawn.items() if k not in sites and not scoring.is_point_mass(s)]
+    auxiliary = [k for k, s in drawn.items() if k not in sites and not is_point_mass(s)]
     mapped = [
         name
         for name, site in latents.items()
-        if scoring.is_point_mass(guide_sites[name]) and not scoring.is_point_mass(site)
+        if is_point_mass(guide_sites[name]) and not is_point_mass(site)
     ]
     spare = sum(_freedom(drawn[k]) for k in auxiliary) - sum(_freedom(sites[k]) for k in mapped)
     if spare < 0:

@@ -5,12 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from pyro.distributions import Delta, MaskedDistribution, Unit
-from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.distributions import MaskedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine import Trace
 from torch import Tensor
-from torch.distributions import Distribution, Independent
 
 from pyro_amp._internal._upstream import own_mask, tree_leaves
 from pyro_amp.posterior.enumeration import Elimination
@@ -19,21 +17,6 @@ from pyro_amp.posterior.sites import Site, plate_sites, plate_size, points_shape
 
 class Unsuitable(ValueError):
     """The model is refused. To NUTS, other `ValueError`s only mean that a point is impossible."""
-
-
-def _core(fn: Distribution) -> Distribution:
-    while isinstance(fn, Independent | MaskedDistribution | ExpandedDistribution):
-        fn = fn.base_dist
-    return fn
-
-
-def is_point_mass(site: Site) -> bool:
-    """Whether its value is computed, as that of a deterministic or reparameterized site is."""
-    return isinstance(_core(site["fn"]), Delta)
-
-
-def is_factor(site: Site) -> bool:
-    return isinstance(_core(site["fn"]), Unit)
 
 
 def unmasked(site: Site) -> Tensor | None:

@@ -1,12 +1,13 @@
 """One parameter's optimizer state, in Pyro's format."""
 
 import copy
+import inspect
 from dataclasses import dataclass
 from typing import Self
 
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
-from torch.optim import Optimizer, SparseAdam
+from torch.optim import Optimizer, SparseAdam, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from pyro_amp._internal._upstream import is_transformed_by_dct, mark_stepped
@@ -16,6 +17,12 @@ from pyro_amp.optim.row_wise import AGES
 # Beside "scheduler" and "optimizer": the arguments of schedule steps still to be taken.
 MISSED = "missed_steps"
 OptimObj = Optimizer | LRScheduler  # What Pyro keeps for each parameter in `optim_objs`.
+_SCHEDULER_OPTIONS = {
+    option
+    for kind in vars(lr_scheduler).values()
+    if isinstance(kind, type) and issubclass(kind, LRScheduler)
+    for option in inspect.signature(kind).parameters
+}
 
 
 def optimizer_of(optim_obj: OptimObj) -> Optimizer:
@@ -90,6 +97,12 @@ def load_state(optim_obj: OptimObj, state: dict, name: str, param: Tensor) -> No
                     f"{tuple(param.shape)}. Load the state that was saved with this model."
                 )
     if optimizer is not optim_obj:
+        # A scheduler would take another's options, and give those of one name its own meaning.
+        if _SCHEDULER_OPTIONS & (optim_obj.state_dict().keys() ^ state["scheduler"].keys()):
+            raise ValueError(
+                f"{problem} is not that of a {type(optim_obj).__name__}. Use the scheduler that "
+                "saved it."
+            )
         optim_obj.load_state_dict(state["scheduler"])
         mark_stepped(optimizer)
         for args, kwargs in state.get(MISSED, ()):

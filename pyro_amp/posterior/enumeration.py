@@ -4,8 +4,9 @@ Pyro's `infer_discrete` does much the same, but it takes an unobserved site down
 as in a prediction with `obs=None`, and it cannot draw a site that has an event shape.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from pyro.poutine.runtime import effectful
 from torch import Tensor
 
 from pyro_amp._internal._upstream import enumerated_dims, own_enumerated_dim
-from pyro_amp.posterior.sites import Site, plates_by_dim, sum_in_float64
+from pyro_amp.posterior.sites import Site, plates_by_dim, points_shape, sum_in_float64
 
 Plates = frozenset[tuple[str, int]]  # The name and dimension of each.
+_IMPOSSIBLE = -1e8  # In place of -inf, a log-density that float64 can take out of a sum again.
 
 
 class _Factor(NamedTuple):
@@ -36,15 +38,20 @@ class _EnumeratedSite(NamedTuple):
 
 
 @effectful(type="choice")
-def choose(logits: Tensor) -> Tensor:
-    """Draw indices along the first dimension, where it is much faster than `Categorical`."""
+def choose(logits: Tensor, noise_shape: Sequence[int] | None = None) -> Tensor:
+    """Draw indices along the first dimension, where it is much faster than `Categorical`.
+
+    Along a dimension that is 1 in `noise_shape`, equal logits give equal indices.
+    """
     cumulative = (logits - logits.amax(0)).exp().cumsum(0)
     if not (cumulative[-1] > 0).all():
         raise ValueError(
             "The data are impossible, or their density is NaN, for every value of an enumerated "
             "site, so it has no posterior. Check the data, and mask missing ones."
         )
-    threshold = torch.rand(logits.shape[1:], dtype=logits.dtype, device=logits.device)
+    threshold = torch.rand(
+        noise_shape or logits.shape[1:], dtype=logits.dtype, device=logits.device
+    )
     return (cumulative[:-1] <= threshold * cumulative[-1]).sum(0)
 
 
@@ -60,11 +67,12 @@ class Elimination:
     def __init__(self, sites: Iterable[Site], nesting: int) -> None:
         self._variables: dict[int, _EnumeratedSite] = {}
         self.factors: dict[str, _Factor] = {}
+        self._sites: dict[str, Site] = {}
         for site in sites:
             if (dim := _own_dim(site)) is not None:
                 self._variables[enumerated_dims(site)[dim]] = _variable(site, nesting)
             if (factor := _factor(site, nesting)).variables:
-                self.factors[site["name"]] = factor
+                self.factors[site["name"]], self._sites[site["name"]] = factor, site
         self._joints, self._remainders = _eliminate(self._variables, self.factors.values())
         self._choices: list[tuple[Tensor, Tensor]] = []  # The last draw's logits and indices.
 
@@ -92,30 +100,55 @@ class Elimination:
         """The joint log-density of `factors`, with the enumerated sites summed out."""
         return sum_in_float64(self._remainders)
 
-    def log_likelihoods(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """For these observed sites, each point's log-density given all the other points.
+    def left_out_weights(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """For these observed sites, log p(z | all points) - log p(point | z), at each point.
 
-        That is 1 / E[1 / p(point | z)], where z has its posterior given all points.
+        Over the enumerated z that is their posterior without the point, and its sum is one over
+        the point's density given all the others.
         """
+        factors = {
+            name: f._replace(log_prob=f.log_prob.double().nan_to_num(math.nan, neginf=_IMPOSSIBLE))
+            for name, f in self.factors.items()
+        }
+        joints = _eliminate(self._variables, factors.values())[0]
         posteriors: dict[int, _Factor] = {}  # Of the variables of each joint.
 
         def posterior_of(keys: tuple[int, ...]) -> Tensor:
-            first_gone = next(key for key in self._joints if key in keys)
+            first_gone = next(key for key in joints if key in keys)
             log_prob, variables, _ = posteriors[first_gone]
             others = [dim for dim, key in enumerate(variables) if key not in keys]
             return log_prob.logsumexp(others) if others else log_prob
 
-        for key, (joint, keys, plates) in reversed(self._joints.items()):
-            log_prob = joint.double().log_softmax(keys.index(key))
+        for key, (joint, keys, plates) in reversed(joints.items()):
+            log_prob = joint.log_softmax(keys.index(key))
             if others := tuple(other for other in keys if other != key):
                 log_prob = log_prob + posterior_of(others).unsqueeze(keys.index(key))
             posteriors[key] = _Factor(log_prob, keys, plates)
-        results = {}
-        for name in names:
-            log_prob, keys, _ = self.factors[name]
-            inverse = (posterior_of(keys) - log_prob).logsumexp(list(range(len(keys))))
-            results[name] = -inverse.to(log_prob.dtype)
-        return results
+        return {n: posterior_of(factors[n].variables) - factors[n].log_prob for n in names}
+
+    def log_likelihood(self, name: str, weights: Tensor) -> Tensor:
+        """Each point's log-density given all the others, from the site's `left_out_weights`."""
+        log_prob, keys, _ = self.factors[name]
+        result = -weights.logsumexp(list(range(len(keys)))).to(log_prob.dtype)
+        return result.masked_fill(result < _IMPOSSIBLE / 2, -math.inf)
+
+    def predict(self, name: str, weights: Tensor) -> Tensor:
+        """Draw each point anew, given all the others, from the site's `left_out_weights`."""
+        site, keys = self._sites[name], self.factors[name].variables
+        fn, points = site["fn"], weights.shape[len(keys) :]
+        dim_of = {key: dim for dim, key in enumerated_dims(site).items()}
+        dims = [dim_of[key] for key in keys]
+        shape = [1] * (-min(dims) - len(points)) + [*points]
+        for dim, size in zip(dims, weights.shape):
+            shape[dim] = size
+        draws = fn.expand(torch.broadcast_shapes(shape, points_shape(site))).sample()
+        draws = draws.movedim([dim - len(fn.event_shape) for dim in dims], [*range(len(keys))])
+        # Points that share an enumerated site should agree on it, as far as their weights allow.
+        own = {dim for key in keys for _, dim in self._variables[key].plates}
+        noise_shape = [points[dim] if dim in own else 1 for dim in range(-len(points), 0)]
+        index = choose(weights.flatten(0, len(keys) - 1), noise_shape)
+        index = index[None, ..., *[None] * len(fn.event_shape)].expand(1, *points, *fn.event_shape)
+        return draws.reshape(-1, *index.shape[1:]).gather(0, index)[0]
 
 
 def _look_up(support: Tensor, index: Tensor) -> Tensor:

@@ -5,11 +5,13 @@ from functools import reduce
 from typing import TypedDict, cast
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import Delta, MaskedDistribution, TorchDistribution, Unit
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.poutine import Trace
 from pyro.poutine.indep_messenger import CondIndepStackFrame
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import Distribution, Independent
 
 from pyro_amp._internal._upstream import is_deterministic
 
@@ -81,8 +83,23 @@ def plate_sites(trace: Trace) -> dict[str, Site]:
     return {name: site for name, site in _nodes(trace).items() if is_plate(site)}
 
 
+def _core(fn: Distribution) -> Distribution:
+    while isinstance(fn, Independent | MaskedDistribution | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def is_point_mass(site: Site) -> bool:
+    """Whether its value is computed, as that of a deterministic or reparameterized site is."""
+    return isinstance(_core(site["fn"]), Delta)
+
+
+def is_factor(site: Site) -> bool:
+    return isinstance(_core(site["fn"]), Unit)
+
+
 def is_data(site: Site) -> bool:
-    return site["is_observed"] and not is_deterministic(site)
+    return site["is_observed"] and not is_point_mass(site)
 
 
 def is_evidence(site: Site) -> bool:

@@ -84,6 +84,38 @@ def test_a_mixture_has_its_assignments_summed_out():
     assert data.posterior["z"].dims == ("chain", "draw", "rows")
 
 
+def test_a_point_with_its_own_enumerated_site_has_no_say_in_its_prediction():
+    def zero_inflated(counts):
+        pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(counts)):
+            is_on = pyro.sample("on", dist.Bernoulli(0.7), infer={"enumerate": "parallel"})
+            pyro.sample("y", dist.Poisson(9 * is_on), obs=counts)
+
+    counts = torch.tensor([0.0, 8.0, 0.0, 11.0])  # Two are impossible for one value of `on`.
+    data = to_arviz(zero_inflated, GUIDE, (counts,), num_samples=2000)
+    exact = dist.ZeroInflatedPoisson(torch.tensor(9.0), gate=torch.tensor(0.3))
+    torch.testing.assert_close(tensor(data.log_likelihood["y"])[0], exact.log_prob(counts))
+    zeros = (tensor(data.posterior_predictive["y"]) == 0).float()
+    torch.testing.assert_close(zeros.mean(0), torch.full((4,), 0.3), atol=0.04, rtol=0)
+    assert zeros.T.corrcoef().triu(1).abs().max() < 0.1
+
+
+def test_points_that_share_an_enumerated_site_are_predicted_together():
+    def switched():
+        pyro.sample("mean", dist.Normal(0.0, 1.0))
+        on = pyro.sample("on", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+        fn = dist.Normal((200 * on - 100)[..., None].expand(*on.shape, 2), 1.0).to_event(1)
+        with pyro.plate("rows", 3):
+            pyro.sample("y", fn, obs=torch.zeros(3, 2))
+        pyro.factor("evidence", on * 1.0)
+
+    with pytest.warns(PyroAmpWarning, match="leaves out 'evidence'"):
+        data = to_arviz(switched, GUIDE, num_samples=2000)
+    is_high = (tensor(data.posterior_predictive["y"]) > 0).flatten(1)
+    assert (is_high == is_high[:, :1]).all()
+    assert is_high.float().mean() == pytest.approx(1 / (1 + np.exp(-1)), abs=0.04)
+
+
 def test_each_point_of_a_hidden_chain_is_scored_given_the_others():
     moves, means = torch.tensor([[0.9, 0.1], [0.3, 0.7]]), torch.tensor([-1.0, 1.0])
 

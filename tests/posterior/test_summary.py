@@ -6,11 +6,27 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
+from pyro.infer.reparam import LocScaleReparam
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import workloads
 from benchmarks.measure import peak_bytes_of
 from pyro_amp import Predictive, summarize
+
+
+def test_a_reparameterised_site_is_no_data():
+    @pyro.poutine.reparam(config={"theta": LocScaleReparam(0.0)})
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("theta", dist.Normal(5.0, 3.0)), 1.0), obs=y)
+
+    def guide():
+        pyro.sample("theta_decentered", dist.Delta(torch.tensor(2.0)))
+
+    y = torch.tensor(4.0)
+    summary = summarize(model, guide, num_samples=2)
+    assert list(summary) == ["theta_decentered", "theta"]
+    assert summary["theta"].mean == 11
+    assert list(Predictive(model, guide=guide, num_samples=2).to_arviz()) == list(summary)
 
 
 def test_agrees_with_the_same_draws_kept(device):

@@ -68,6 +68,7 @@ class Checkpoint:
             # A rerun in this process gets the data as the run has left them.
             "given": [self._began, *([self._sketch_given()] if is_last else [])],
             "has_own_validation": callable(self._options.validation),
+            "scheduler_interval": self._options.scheduler_interval,
             "start": self._start,
             "variables": self._variables.state_dict(),
             "settings": optimizers.settings(optim, optimizers.get_state(optim)),
@@ -119,6 +120,9 @@ class Checkpoint:
             return {"losses": losses}
         self._saved = fit
         self._compare_settings(fit.get("settings", {}))
+        interval = self._options.scheduler_interval
+        if fit.get("scheduler_interval", interval) != interval:
+            raise self._refusal([f"scheduler_interval, which was {fit['scheduler_interval']!r}"])
         is_divided_anew = fit.get("group_size", group.size) != group.size
         self.refuse(lambda: [] if is_divided_anew else other_checksums(fit, self._options))
         if isinstance(self._options.kwargs, MutableMapping):  # As release 0.2.0 saved them.

@@ -11,6 +11,7 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pyro_amp._internal._upstream import tree_leaves
 from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.files import StrPath
 from pyro_amp._internal.params import as_arguments
@@ -68,10 +69,25 @@ class Options:
                     "validation=lambda: held_out_loss(...)."
                 ) from None
         elif self.validation is not None:
-            keywords = dict.fromkeys([*self.kwargs, *self.schedules])
-            with _as_call_of(parts.model, "validation") as signature:
-                signature.bind(*self.validation, **keywords)
+            self._check_held_out(parts.model, self.validation)
         self._check_scheduler_interval(parts.optim)
+
+    def _check_held_out(self, model: Callable, held_out: tuple) -> None:
+        kwargs = kwargs_beside(held_out, model, self.kwargs)
+        with _as_call_of(model, "validation") as signature:
+            signature.bind(*held_out, **dict.fromkeys([*kwargs, *self.schedules]))
+        # With other shapes, the model itself fails on a keyword that has the training rows.
+        shapes = _shapes(held_out)
+        if shapes[: len(trained := _shapes(self.args))] != trained or not trained:
+            return
+        lengths = {length for shape in shapes for length in shape} - {1}
+        for name, value in kwargs.items():
+            if any(lengths.intersection(shape) for shape in _shapes(value)):
+                raise ValueError(
+                    f"kwargs has {name!r}, which may hold training rows, and the held-out loss "
+                    "would get it too. Give its held-out form in `validation`, among the "
+                    "positional arguments; or make `validation` a function."
+                )
 
     def _check_schedules(self, model: Callable) -> None:
         for name, schedule in self.schedules.items():
@@ -99,6 +115,17 @@ class Options:
         else:
             return
         raise ValueError(f"scheduler_interval={interval!r} {problem}.")
+
+
+def kwargs_beside(args: tuple, model: Callable, kwargs: Mapping[str, object]) -> dict:
+    """Those of `kwargs` that `args` do not give already."""
+    with _as_call_of(model, "validation") as signature:
+        given = signature.bind_partial(*args).arguments
+    return {name: value for name, value in kwargs.items() if name not in given}
+
+
+def _shapes(data: object) -> list[tuple[int, ...]]:
+    return [tuple(leaf.shape) for leaf in tree_leaves(data) if hasattr(leaf, "shape")]
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_amp._internal.modules import eval_mode
 from pyro_amp._internal.warnings import warn
 from pyro_amp.train.fit.monitor import LastStep, Monitor, mean_loss, on_fixed_noise
-from pyro_amp.train.fit.options import Options
+from pyro_amp.train.fit.options import Options, kwargs_beside
 from pyro_amp.train.fit.report import Report
 from pyro_amp.train.fit.schedules import Schedules
 from pyro_amp.train.stepper import Stepper
@@ -38,7 +38,9 @@ class Validation(Monitor):
             try:
                 if callable(self._given):
                     return self._own_loss(self._given)
-                return mean_loss(self.stepper, tuple(self._given or ()), kwargs, _DRAWS)
+                args = tuple(self._given or ())
+                kwargs = kwargs_beside(args, self.stepper.parts.model, kwargs)
+                return mean_loss(self.stepper, args, kwargs, _DRAWS)
             except Exception as error:
                 error.add_note("This came from the held-out loss: check `validation`.")
                 raise
@@ -61,6 +63,11 @@ class Validation(Monitor):
 
     def check(self, last: LastStep) -> bool:
         memory, steps = self.memory, self.report.steps
+        if isinstance(self._given, tuple | list) and len(self._given) < len(last.args):
+            raise ValueError(
+                f"validation has {len(self._given)} of the model's {len(last.args)} positional "
+                "arguments, so the held-out loss could be of no data. Give them all."
+            )
         memory.due = (steps + steps // 10) // 100 * 100 + 100
         memory.misses = 0 if self._is_new_best(last) else memory.misses + last.schedules_are_final
         return memory.misses >= self._patience

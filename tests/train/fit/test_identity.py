@@ -19,7 +19,7 @@ from torch.distributions import constraints
 from torch.utils.data import DataLoader, Dataset
 
 from pyro_amp import SVI, Minibatches
-from pyro_amp.optim import SGD
+from pyro_amp.optim import SGD, CosineAnnealingLR, ExponentialLR, StepLR
 from pyro_amp.train.fit import checkpointing, fingerprint
 from tests.data import version_1_flow
 from tests.helpers import ROOT, no_guide, run_python, values
@@ -210,6 +210,28 @@ def test_a_model_that_fails_when_disturbed_still_notices_other_data(path):
     fit(2, 3.0)
     with pytest.raises(ValueError, match="site 'y'"):
         fit(3, 4.0)
+
+
+@pytest.mark.parametrize(
+    "kind, options, interval, message",
+    [
+        (ExponentialLR, {"gamma": 0.99}, "step", "not that of a ExponentialLR"),
+        (CosineAnnealingLR, {"T_max": 9}, "step", "not that of a CosineAnnealingLR"),
+        (StepLR, {"step_size": 2, "gamma": 0.5}, None, "scheduler_interval"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The optimizer in")
+def test_another_schedule_of_rates_is_refused(kind, options, interval, message, path):
+    def fit(steps, kind, options, interval):
+        scheduler = kind({"optimizer": torch.optim.Adam, "optim_args": {}, **options})
+        return new_svi(scheduler).fit(steps, (X,), checkpoint=path, scheduler_interval=interval)
+
+    first = StepLR, {"step_size": 2, "gamma": 0.5}, "step"
+    fit(3, *first)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        fit(5, kind, options, interval)
+    assert path.read_bytes() == before
 
 
 def test_another_low_precision_resumes(path):

@@ -123,6 +123,25 @@ class TestValidation:
         make().fit(350, (X,), validation=(held_out,), checkpoint=(path := tmp_path / "run"))
         assert resumed(path, 5000, [450], make, (X,), validation=(held_out,)) == expected
 
+    def test_training_data_in_kwargs_never_stand_in_for_held_out_data(self):
+        def fit(validation, **kwargs):
+            svi = new_svi(model=regression)
+            svi.fit(1, (x,), kwargs, validation=validation)
+            return svi.report.held_out
+
+        def regression(x, y=None, scales=(1.0,)):
+            fn = dist.Normal(x * pyro.sample("z", dist.Normal(0.0, 1.0)), scales[0])
+            pyro.sample("y", fn.to_event(1), obs=y)
+
+        x, y = torch.arange(4.0), torch.ones(4)
+        with pytest.raises(ValueError, match="kwargs has 'y'"):
+            fit((x + 1,), y=y)
+        with pytest.raises(ValueError, match="1 of the model's 2"):
+            new_svi(model=regression).fit(1, (x, y), validation=(x + 1,))
+        svi = new_svi(model=regression)
+        svi.fit(1, (x, y), validation=(x + 1, -y))
+        assert fit((x + 1, -y), y=y, scales=torch.ones(3)) == svi.report.held_out
+
     def test_is_in_eval_mode_on_fixed_noise_and_leaves_training_alone(self):
         def run(**options):
             pyro.clear_param_store()
