@@ -28,7 +28,7 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
         return all_finite([t.to_sparse_coo().coalesce().values() for t in tensors])
     # CUDA's kernel narrows each number to float32, and so would call 1e39 infinite.
     if dtype is torch.float32 or (dtype is torch.float64 and device.type == "cpu"):
-        found = torch.zeros((), dtype=torch.float32, device=device)
+        found = torch.zeros_like(one(device))
         try:
             flag_non_finite(list(tensors), found, one(device))
             return not found.item()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from pyro.infer import TraceEnum_ELBO
-from pyro.infer.util import is_validation_enabled, torch_item
+from pyro.infer.util import is_validation_enabled
 from pyro.poutine import Trace
 from pyro.util import warn_if_nan
 from torch import Tensor
@@ -183,7 +183,9 @@ def as_tensors(loss: Loss) -> Any:
 
 
 def as_floats(loss: Loss) -> Any:
-    return tuple(map(as_floats, loss)) if isinstance(loss, tuple) else float(torch_item(loss))
+    if isinstance(loss, tuple):
+        return tuple(map(as_floats, loss))
+    return float(loss.item() if isinstance(loss, Tensor) else loss)
 
 
 def _refuse_half(params: dict[str, Tensor]) -> None:

@@ -41,7 +41,7 @@ class CExecutable(Executable):
         self._outputs = [View.of(value) for value in graph.outputs]
         self._roots = program.outside[len(graph.inputs) :]
         self._makers = [
-            partial(torch.empty_strided, root.shape, root.stride, dtype=root.dtype, device=_CPU)
+            partial(calls.new_bytes(0).view(root.dtype).new_empty_strided, root.shape, root.stride)
             for root in self._roots
         ]
         self._gives_roots = self._outputs == self._roots
