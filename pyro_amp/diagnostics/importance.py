@@ -19,7 +19,7 @@ from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments, runs_the_model
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
-from pyro_amp.posterior.draw import Draw, Traces, Values
+from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_statistics
 from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import Site, is_point_mass, sample_sites
 
@@ -103,17 +103,18 @@ def diagnose(
     """
     count = check_count("num_samples", num_samples, 100)
     draw = Draw(model, guide, as_arguments(args), dict(kwargs or {}), needs_densities=True)
-    with scoring.noting_arrays(args, kwargs):
+    with scoring.noting_arrays(args, kwargs), keeping_statistics(model, guide):
         draw, traces = draw.run({})
         scoring.refuse_subsampling(traces.model, traces.guide)
         log_ratio = _LogRatio(runs_the_model(guide))
         sites, guide_sites = sample_sites(traces.model), log_ratio.guide_sites(traces)
         latents = _latents(sites, guide_sites)
+        _refuse_missing_data(sites, guide_sites)
         unit = scoring.common_scale([*latents, *(guide_sites[s["name"]] for s in latents)])
         scoring.refuse_scaled_sums(sites, traces.elimination, unit)
         draw = draw._replace(extras=replace(log_ratio, unit=unit))
         example = {_RATIO: draw.values_of(traces)[_RATIO]}
-    ratios = joined(Sampler().blocks(draw, example, count, {}), count)[_RATIO].cpu()
+        ratios = joined(Sampler().blocks(draw, example, count, {}), count)[_RATIO].cpu()
     if not (ratios < math.inf).all():
         raise ValueError(
             "The density of the model or the guide is NaN or infinite at some of the guide's "
@@ -190,6 +191,16 @@ def _latents(sites: Mapping[str, Site], guide_sites: Mapping[str, Site]) -> list
             "`pyro_amp.nuts`."
         )
     return list(latents.values())
+
+
+def _refuse_missing_data(sites: Mapping[str, Site], guide_sites: Mapping[str, Site]) -> None:
+    scored = {name: site for name, site in sites.items() if not is_deterministic(site)}
+    left_out = [name for name in scored if name not in guide_sites]
+    if left_out and not any(site["is_observed"] for site in scored.values()):
+        raise ValueError(
+            f"The model observes nothing in this call, and the guide does not draw "
+            f"{some_of(left_out)}. Pass the observations that it was trained on."
+        )
 
 
 def _freedom(site: Site) -> int:

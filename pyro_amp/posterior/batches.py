@@ -4,13 +4,16 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from pyro_amp._internal.sandbox import Sandbox
 
 Column = Tensor | np.ndarray | list | tuple  # Or what has their `shape`, as a table does.
 
@@ -23,10 +26,14 @@ class Places(NamedTuple):
 
 
 class PlacedBatch(NamedTuple):
-    """A batch as arguments. Without `places`, its rows follow those of the batch before it."""
+    """A batch as arguments. Without `places`, its rows follow those of the batch before it.
+
+    Neither holds if it `is_reordered`: then the loader has changed the order within the batch.
+    """
 
     args: tuple
     places: Places | None = None
+    is_reordered: bool = False
 
 
 @runtime_checkable
@@ -43,9 +50,11 @@ def batches(loader: Iterable) -> Iterator[PlacedBatch]:
     """Go through `loader` once. Loaders give None for a batch that they dropped."""
     is_empty = True
     for batch, places in _with_places(loader):
+        batch, is_reordered = batch if isinstance(batch, _Collated) else (batch, False)
         if batch is not None:
             is_empty = False
-            yield PlacedBatch(tuple(batch) if isinstance(batch, list | tuple) else (batch,), places)
+            args = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
+            yield PlacedBatch(args, places, is_reordered)
     if is_empty:
         raise ValueError("The loader gave no batches, so there is nothing to summarise.")
 
@@ -59,10 +68,52 @@ def _with_places(loader: Iterable) -> Iterable[tuple[object, Places | None]]:
         # The order is drawn once, here, and a copy of the loader is made to follow it.
         loader = copy.copy(loader)
         vars(loader).update({field: order, "persistent_workers": False, "in_order": True})
+        if field == "batch_sampler" and loader.collate_fn is not default_collate:
+            loader.collate_fn = partial(_collate_and_test, loader.collate_fn)
         if (indices := _shuffled_indices(order)) is not None:
             size = len(loader.dataset)  # type: ignore[arg-type]
             return zip(loader, (Places(rows, size) for rows in indices), strict=True)
     return ((batch, None) for batch in loader)
+
+
+class _Collated(NamedTuple):
+    batch: object
+    is_reordered: bool
+
+
+def _collate_and_test(collate: Callable, items: object) -> _Collated:
+    """Collate, and see if moving the first item to the end does the same to the batch's rows."""
+    if not isinstance(items, list) or (count := len(items)) < 2:
+        return _Collated(collate(items), False)
+    with Sandbox(buffers=None):  # It may draw noise, and change its items in place.
+        rotated = collate([_map(_copied, item) for item in (*items[1:], items[0])])
+    batch, follows = collate(items), []
+
+    def compare(leaf: Column, other: Column) -> Column:
+        if isinstance(leaf, list | tuple) and _shape(leaf) == (count,):
+            follows.append([*leaf[1:], leaf[0]] == list(other))
+        elif isinstance(leaf, Tensor | np.ndarray) and count in leaf.shape:
+            dims = [dim for dim, size in enumerate(leaf.shape) if size == count]
+            follows.append(any(_is_rotation(leaf, other, dim) for dim in dims))
+        return leaf
+
+    _map(compare, {"batch": batch}, {"batch": rotated})
+    return _Collated(batch, not all(follows))
+
+
+def _copied(leaf: object) -> object:
+    return leaf.clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
+
+
+def _is_rotation(rows: Any, rotated: Any, dim: int) -> bool:
+    if isinstance(rows, Tensor):
+        expected, rotated = rows.to_dense().roll(-1, dim), rotated.to_dense()
+    else:
+        expected = np.roll(rows, -1, dim)
+    if expected.shape != rotated.shape:
+        return False
+    is_nan = (expected != expected) & (rotated != rotated)
+    return bool(((expected == rotated) | is_nan).all())
 
 
 def _shuffled_indices(order: list) -> list[Tensor] | None:
@@ -98,7 +149,7 @@ def _map(function: Callable, first: Any, *others: Any) -> Any:
         return record
     if isinstance(first, list | tuple) and not _is_column(first):
         items = [_map(function, *parts) for parts in zip(first, *others, strict=True)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+        return first._make(items) if hasattr(first, "_make") else type(first)(items)
     return function(first, *others)
 
 

@@ -10,7 +10,9 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import runs_the_model
+from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.posterior.enumeration import Elimination
 from pyro_amp.posterior.handlers import SetValues, SetValuesToEnumerate
 from pyro_amp.posterior.sites import (
@@ -25,6 +27,12 @@ from pyro_amp.posterior.sites import (
 )
 
 Values = dict[str, Tensor]
+
+
+def keeping_statistics(model: Callable, guide: Callable) -> Sandbox:
+    """A context that puts back the running statistics of layers that are in training mode."""
+    modules = find_modules({"model": model, "guide": guide}).values()
+    return Sandbox(random=False, buffers=None, modules=modules)
 
 
 class Traces(NamedTuple):

@@ -62,6 +62,7 @@ class Whole:
         self._parts: dict[str, list[SiteSummary]] = {}
         self._random_plates: dict[str, str] = {}
         self._previous: tuple | None = None
+        self._is_reordered = False  # Whether the loader has, within any batch.
         self._obstacle = ""  # Why the rows of a batch could not be told apart.
 
     def begin_batch(self, batch: PlacedBatch, trace: Trace, names: list[str]) -> list[str]:
@@ -75,6 +76,7 @@ class Whole:
         plates = plate_sites(trace)
         given = {k: _places(site) for k, site in plates.items() if IS_GIVEN in site["infer"]}
         self._batches.append((batch.places, given))
+        self._is_reordered |= batch.is_reordered
         self._experiment(batch.args, trace)
         self._previous = batch.args
         self._random_plates |= random_plates(trace, names)
@@ -180,8 +182,15 @@ class Whole:
         }
         if (own := self._plates_of[name].get(dim)) in by_plate:
             return by_plate[own]
-        if by_loader := [places for places, _ in self._batches if places is not None]:
+        by_loader = [places for places, _ in self._batches if places is not None]
+        if by_loader and not self._is_reordered:
             return by_loader
+        if self._is_reordered and not by_plate:
+            raise ValueError(
+                f"The loader's collate_fn sorts a batch's rows or draws noise for them, so the "
+                f"order of {name!r} is unknown. Give its plate the rows' indices as `subsample=`; "
+                "or for rows in the order in which they come, pass `iter(loader)`."
+            )
         orders = {tuple(i for p in each for i in p.indices.tolist()) for each in by_plate.values()}
         if len(orders) > 1:
             raise ValueError(

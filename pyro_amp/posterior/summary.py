@@ -12,7 +12,7 @@ from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit import Mode
 from pyro_amp.posterior.batches import PlacedBatch, batches
-from pyro_amp.posterior.draw import Draw
+from pyro_amp.posterior.draw import Draw, keeping_statistics
 from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.sites import Site, is_data, sample_sites
 from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
@@ -96,17 +96,18 @@ def summarize(
         return Draw(model, guide, (*batch, *args), dict(kwargs or {}))
 
     sampler, whole = Sampler(compile), Whole(draw_on)
-    for batch in [PlacedBatch(())] if loader is None else batches(loader):
-        draw, traces = draw_on(batch.args).run({})
-        names = _chosen(sample_sites(traces.model), sites)
-        if loader is None:
-            refuse_random(random_plates(traces.model, names))
-        else:
-            names = whole.begin_batch(batch, traces.model, names)
-        values = draw.values_of(traces)
-        examples = {name: values[name] for name in names}
-        del traces, values
-        whole.add(statistics(sampler, draw, examples, int(num_samples), levels))
+    with keeping_statistics(model, guide):
+        for batch in [PlacedBatch(())] if loader is None else batches(loader):
+            draw, traces = draw_on(batch.args).run({})
+            names = _chosen(sample_sites(traces.model), sites)
+            if loader is None:
+                refuse_random(random_plates(traces.model, names))
+            else:
+                names = whole.begin_batch(batch, traces.model, names)
+            values = draw.values_of(traces)
+            examples = {name: values[name] for name in names}
+            del traces, values
+            whole.add(statistics(sampler, draw, examples, int(num_samples), levels))
     summary = Summary(whole.result())
     summary.levels = levels
     return summary

@@ -8,6 +8,7 @@ import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO, autoguide
 
+import pyro_amp
 from pyro_amp import diagnose
 from pyro_amp.diagnostics import importance
 from tests.diagnostics import models
@@ -130,3 +131,28 @@ def test_guides_without_a_density_are_refused():
     ]:
         with pytest.raises(ValueError, match=cause):
             diagnose(model, guide)
+
+
+def _regression(x, y=None):
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+
+def test_a_call_without_the_observations_is_refused():
+    def guide(x, y=None):
+        pyro.sample("slope", dist.Normal(1.0, 0.1))
+
+    with pytest.raises(ValueError, match="observes nothing.*'y'"):
+        diagnose(_regression, guide, (torch.ones(5),))
+
+
+@pytest.mark.parametrize("name", ["summarize", "diagnose", "to_arviz"])
+def test_batch_norm_keeps_its_trained_statistics(name):
+    norm = torch.nn.BatchNorm1d(1)
+
+    def guide(x, y):
+        pyro.sample("slope", dist.Normal(norm(x[:, None]).mean(), 0.5))
+
+    getattr(pyro_amp, name)(_regression, guide, (torch.arange(5.0), torch.ones(5)), num_samples=100)
+    assert norm.running_mean == 0 and norm.num_batches_tracked == 0

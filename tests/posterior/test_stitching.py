@@ -219,3 +219,43 @@ def test_batches_that_cannot_be_cut_give_only_global_sites():
         means(model, loader)
     with pytest.raises(ValueError, match="'y' cannot be joined.*another size"):
         means(lambda x: rows(x.view(5)), DATA.split(5))
+
+
+def sorting(items):
+    """As for `pack_padded_sequence`."""
+    return torch.stack(sorted(items, key=lambda item: -item.sum()))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("collate", [sorting, lambda items: torch.stack(items[::-1])])
+def test_rows_that_a_collate_function_reorders_are_refused(collate, shuffle):
+    def model(x):
+        pyro.deterministic("global", torch.ones(()))
+        rows(x)
+
+    loader = DataLoader(DATA, 5, shuffle=shuffle, collate_fn=collate)
+    with pytest.raises(ValueError, match="collate_fn"):
+        means(model, loader)
+    assert means(model, loader, sites=["global"])["global"] == 1
+
+
+def test_reordered_rows_go_to_their_plates_indices():
+    loader = DataLoader(DATA, 4, shuffle=True, collate_fn=sorting)
+    assert means(lambda x: rows(x, 10, x.long()), loader)["y"].equal(DATA)
+
+
+def test_a_collate_function_may_pad_and_draw():
+    def padding(items):
+        padded = nn.utils.rnn.pad_sequence(items, batch_first=True, padding_value=torch.nan)
+        return padded, [f"{len(item)} long" for item in items], torch.rand(())
+
+    loader = DataLoader([torch.ones(n) for n in range(1, 8)], 3, shuffle=True, collate_fn=padding)
+    assert means(lambda x, *rest: rows(x.nansum(1)), loader)["y"].equal(DATA[1:8])
+
+
+def test_packed_sequences_give_global_sites():
+    def packing(items):
+        return {"x": nn.utils.rnn.pack_sequence([i.pop("x") for i in items], enforce_sorted=False)}
+
+    loader = DataLoader([{"x": torch.ones(n)} for n in (3, 1, 2, 5, 4, 2)], 3, collate_fn=packing)
+    assert means(lambda batch: pyro.deterministic("one", torch.ones(())), loader)["one"] == 1

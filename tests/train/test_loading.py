@@ -285,3 +285,25 @@ def test_an_svi_that_release_0_2_0_pickled_opens():
     svi = pickle.loads((ROOT / "tests" / "data" / "svi_0.2.0.pickle").read_bytes())
     assert svi.fit(2, (1.0,), progress=False) == [1.0, 0.25]
     assert copy.deepcopy(pickle.loads(pickle.dumps(svi.report))).steps == 2
+
+
+class Deep(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.hidden = nn.ModuleList(nn.Linear(2, 2) for _ in range(depth))
+        self.last = nn.Linear(2, 3)
+
+    def forward(self, x, y=None):
+        pyro.module("deep", self)
+        sample_from(self.last(nn.Sequential(*self.hidden)(torch.ones(2))))
+
+
+@pytest.mark.parametrize("saved, built", [(1, 0), (2, 1), (0, 1), (1, 2)])
+def test_a_network_of_another_depth_is_refused(saved, built, path):
+    trained(lambda model: Deep(saved), path)
+    guide = new_svi(lambda model: Deep(built), 1).guide
+    before = copy.deepcopy(guide.state_dict())
+    with pytest.raises(ValueError, match=f"guide.hidden.{min(saved, built)}.weight"):
+        load(path, model, guide)
+    assert_identical(guide.state_dict(), before)
+    assert not values()

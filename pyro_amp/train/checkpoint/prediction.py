@@ -41,9 +41,12 @@ def load(path: StrPath, model: Callable, guide: Callable) -> None:
     """
     state, roots = file_format.read(path), {"model": model, "guide": guide}
     loaded = ReadyToPredict(state, path, roots)
-    if lost := loaded.unreachable():
+    lost, untrained = loaded.unreachable(), loaded.left_untrained()
+    if lost or untrained:
         loaded.take_down()
         loaded.restoration.undo()
+        if not lost:
+            raise _untrained(path, untrained)
         raise ValueError(
             f"Cannot load {path}: it has weights for {some_of(lost)}, which this model and guide "
             f"do not hold. {_ADVICE}"
@@ -98,9 +101,26 @@ class ReadyToPredict:
             self._undo.pop()()
 
     def unreachable(self) -> list[str]:
-        """The paths of saved weights that lie in no module which exists now."""
-        owners = tuple(f"{path}." for path in find_modules(self._roots))
-        return [path for path in self._waiting() if not path.startswith(owners)]
+        """The paths of saved weights that no module holds, or is likely to make in a call."""
+        modules = find_modules(self._roots)
+
+        def may_appear(path: str) -> bool:
+            while path and path not in modules:
+                path = path.rpartition(".")[0]
+            is_list = type(modules.get(path)) in (nn.ModuleList, nn.Sequential, nn.ParameterList)
+            return bool(path) and not is_list
+
+        return [path for path in self._waiting() if not may_appear(path)]
+
+    def left_untrained(self) -> list[str]:
+        """The paths of weights that got no value, though others in their network did."""
+        has_filled = self.restoration.has_filled
+        found: dict[int, str] = {}
+        for path, module in find_modules(self._roots).items():
+            weights = dict(module.named_parameters(prefix=path))
+            if any(map(has_filled, weights.values())):
+                found |= {id(p): name for name, p in weights.items() if not has_filled(p)}
+        return list(found.values())
 
     def _waiting(self) -> list[str]:
         return [p for p, name in self._paths.items() if name in self.restoration.unclaimed_params]
