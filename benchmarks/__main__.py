@@ -34,7 +34,6 @@ SECTIONS = {
     "many-fits": default.many_fits,
     "waiting": waiting.speed,
     "cell2location-waiting": waiting.cell2location,
-    "plot": waiting.plot,
     "precision": precision.speed,
     "memory": precision.memory,
     "compiled": compiled.speed,

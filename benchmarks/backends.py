@@ -73,6 +73,7 @@ def against_baseline() -> None:
     if not (baseline := os.getenv("BASELINE")):
         return print("\nSet BASELINE to the folder of another pyro_amp, to compare with it.")
     runs = {"eight_schools": 5000, "hierarchical": 3000, "spatial_counts": 200}
+    runs |= {"vae": 60, "wide_vae": 4}
     rows = []
     for name, steps in (runs | {"cell2location": 200}).items():
         if name in runs or importlib.util.find_spec(name):

@@ -1,8 +1,6 @@
 """The first three workloads in NumPyro."""
 
-import statistics
 import time
-import timeit
 
 import jax
 import jax.numpy as jnp
@@ -56,17 +54,12 @@ def _start(name: str, rate: float) -> tuple:
 
 
 def run(name: str, steps: int, rate: float) -> dict:
-    """The whole of `SVI.run` without a bar, which is one scan; and a step of a compiled scan."""
+    """The whole of `SVI.run` without a bar, which is one scan."""
     svi, args = _start(name, rate)
     start = time.perf_counter()
     result = svi.run(jax.random.PRNGKey(0), steps, *args, progress_bar=False)
-    losses = result.losses.tolist()
-    total = time.perf_counter() - start
-    scan = jax.jit(lambda s: jax.lax.scan(lambda s, _: svi.update(s, *args), s, length=steps)[1])
-    times = timeit.repeat(lambda: scan(result.state).block_until_ready(), number=1, repeat=4)
-    running = statistics.median(times[1:])
-    gaps = [total - running, running]
-    return {"total": total, "step": running / steps, "gaps": gaps, "losses": losses}
+    result.losses.block_until_ready()
+    return {"total": time.perf_counter() - start}
 
 
 def contender(name: str) -> Contender:

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import pyro
 import torch
@@ -23,26 +22,24 @@ from benchmarks.measure import duration, table
 
 SMALL, HEAVY = ("eight_schools", "hierarchical"), ("spatial_counts", "vae", "wide_vae")
 PATIENCE, FEWEST_STEPS = 8.0, 12  # After so many seconds and steps, the rest is extrapolated.
-PLOT = Path(__file__).parent.parent / "docs" / "time-to-posterior.png"
 
 
 class Clock:
     """Is called after each step."""
 
-    def __init__(self, patience: float = PATIENCE) -> None:
-        self.times, self.losses, self._patience = [time.perf_counter()], [], patience
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
 
     def __call__(self, step: int, loss: float) -> bool:
         self.times.append(time.perf_counter())
-        self.losses.append(loss)
         settled = self.times[FEWEST_STEPS // 2 :]
-        return len(self.losses) >= FEWEST_STEPS and settled[-1] - settled[0] > self._patience
+        return len(self.times) > FEWEST_STEPS and settled[-1] - settled[0] > PATIENCE
 
     def result(self, steps: int) -> dict:
         gaps = [b - a for a, b in zip(self.times, self.times[1:])]
         step = statistics.median(gaps[len(gaps) // 2 :])
         total = sum(gaps) + (steps - len(gaps)) * step
-        return {"total": total, "step": step, "gaps": gaps, "losses": self.losses}
+        return {"total": total, "step": step, "gaps": gaps}
 
 
 def _rate(name: str) -> float:
@@ -55,28 +52,24 @@ def _seconds(action) -> float:
     return time.perf_counter() - start
 
 
-def _ours(name: str) -> tuple:
+def _ours(name: str, compile: str = "auto") -> tuple:
     model, guide, args = workload_named(name)()
     torch.set_num_threads(1)  # Some libraries change it as they load.
-    elbo = pyro_amp.AmpTraceELBO(compile="strict")
+    elbo = pyro_amp.AmpTraceELBO(compile=compile)
     return pyro_amp.SVI(model, guide, pyro_amp.optim.Adam({"lr": _rate(name)}), elbo), args, elbo
 
 
-def stock(name: str, steps: int, patience: float = PATIENCE) -> dict:
+def stock(name: str, steps: int) -> dict:
     model, guide, args = workload_named(name)()
     torch.set_num_threads(1)
     svi = pyro.infer.SVI(
         model, guide, pyro.optim.Adam({"lr": _rate(name)}), pyro.infer.Trace_ELBO()
     )
-    clock = Clock(patience)
+    clock = Clock()
     for step in range(steps):
         if clock(step, svi.step(*args)):
             break
     return clock.result(steps)
-
-
-def whole_stock(name: str, steps: int) -> dict:
-    return stock(name, steps, float("inf"))
 
 
 def fit(name: str, steps: int) -> dict:
@@ -85,13 +78,10 @@ def fit(name: str, steps: int) -> dict:
 
 
 def steady(name: str, steps: int) -> dict:
-    """A fit, and then the cost of further steps in `fit` and in a loop, checks included."""
-    svi, args, _ = _ours(name)
-    total = _seconds(lambda: svi.fit(steps, args, progress=False))
-    in_fit = [_seconds(lambda: svi.fit(steps, args, progress=False)) for _ in range(5)]
-    in_loop = [_seconds(lambda: [svi.step(*args) for _ in range(steps // 2)]) for _ in range(5)]
-    fit_step, loop_step = statistics.median(in_fit) / steps, statistics.median(in_loop) * 2 / steps
-    return {"total": total, "step": fit_step, "loop": loop_step}
+    """A fit, and then the cost of further steps. "strict" means the same to every release."""
+    svi, args, _ = _ours(name, compile="strict")
+    total, *later = (_seconds(lambda: svi.fit(steps, args, progress=False)) for _ in range(6))
+    return {"total": total, "step": statistics.median(later) / steps}
 
 
 def watched(name: str, steps: int) -> dict:
@@ -106,13 +96,6 @@ def watched(name: str, steps: int) -> dict:
     svi.fit(steps, args, callback=callback, progress=False)
     result = clock.result(steps)
     return {**result, "start": sum(result["gaps"][: 1 + backends.index(backends[-1])])}
-
-
-def curve(name: str, steps: int) -> dict:
-    svi, args, _ = _ours(name)
-    clock = Clock(float("inf"))
-    losses = svi.fit(steps, args, callback=clock, callback_every=50, progress=False)
-    return {"gaps": clock.result(0)["gaps"], "losses": losses}
 
 
 def numpyro(name: str, steps: int) -> dict:
@@ -134,49 +117,19 @@ def measure(task, name: str, steps: int, cache: str | None = None, library: str 
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def _total(run: dict, steps: int) -> float:
-    return sum(run["gaps"][:steps]) + max(steps - len(run["gaps"]), 0) * run["step"]
-
-
-def _in_turns(tasks: list, name: str, steps: int, rounds: int = 5) -> list[dict]:
-    """Each task's median figures, as one short run is at the mercy of the machine."""
-    results = []
-    for runs in zip(*([measure(task, name, steps) for task in tasks] for _ in range(rounds))):
-        figures = runs[0].keys() & {"total", "step", "loop"}
-        typical = sorted(runs, key=lambda run: run["step"])[rounds // 2]
-        results.append(typical | {k: statistics.median(run[k] for run in runs) for k in figures})
-    return results
-
-
-def _small_models() -> None:
-    steps, fits = [], []
+def _small_models(steps: int = 10_000, rounds: int = 3) -> None:
+    tasks = [stock, fit, numpyro] if importlib.util.find_spec("numpyro") else [stock, fit]
+    rows = []
     for name in SMALL:
-        tasks = [stock, steady, numpyro] if importlib.util.find_spec("numpyro") else [stock, steady]
-        theirs, ours, jax, *_ = *_in_turns(tasks, name, 10_000), {}
-        others = ours["step"], ours["loop"], jax.get("step", float("nan"))
-        ratios = [f"{theirs['step'] / seconds:.0f}x" for seconds in others]
-        steps.append([f"`{name}`", duration(theirs["step"]), *ratios])
-        for count in (300, 1000, 10_000):
-            mine = (ours if count == 10_000 else measure(fit, name, count))["total"]
-            other = duration(jax["total"]) if jax and count == 10_000 else ""
-            wait = _total(theirs, count)
-            fits.append(
-                [
-                    f"`{name}`",
-                    f"{count:,}",
-                    duration(wait),
-                    duration(mine),
-                    f"{wait / mine:.1f}x",
-                    other,
-                ]
-            )
-    table("A step", ["workload", "stock", "in `fit`", "`svi.step`", "NumPyro's scan"], steps)
-    header = ["workload", "steps", "stock", "ours", "ratio", "NumPyro's `run`"]
-    table("A whole fit, from an empty cache", header, fits)
+        runs = [[measure(task, name, steps)["total"] for task in tasks] for _ in range(rounds)]
+        theirs, *others = map(statistics.median, zip(*runs))
+        gains = [f"{duration(seconds)} ({theirs / seconds:.0f}x)" for seconds in others]
+        rows.append([f"`{name}`", duration(theirs), *gains])
+    header = ["", "stock", "`fit`", "NumPyro's `run`"][: 1 + len(tasks)]
+    table(f"{steps:,} steps, from an empty cache", header, rows)
 
 
 def heavy_models(names=HEAVY) -> None:
-    """With `BASELINE` set to the folder of another `pyro_amp`, compares steps with that too."""
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as cache:
@@ -185,11 +138,8 @@ def heavy_models(names=HEAVY) -> None:
         starts = [f"{run['start'] / theirs['step']:.0f}" for run in (cold, warm)]
         ratios = [f"{theirs[key] / cold[key]:.1f}x" for key in ("step", "total")]
         rows.append([f"`{name}`", duration(theirs["step"]), *ratios, " / ".join(starts)])
-        if baseline := os.getenv("BASELINE"):
-            before = measure(watched, name, 300, library=baseline)["step"]
-            rows[-1].append(f"{before / warm['step']:.2f}x")
     header = ["workload", "stock step", "a step", "300 steps", "start in stock steps, cold / warm"]
-    table("Heavy models", header + ["against the baseline"] * bool(os.getenv("BASELINE")), rows)
+    table("Heavy models", header, rows)
 
 
 def _many_tensors() -> None:
@@ -211,25 +161,6 @@ def speed() -> None:
 def cell2location() -> None:
     if importlib.util.find_spec("cell2location"):
         heavy_models(["cell2location"])
-
-
-def plot(name: str = "hierarchical", steps: int = 3000) -> None:
-    """Draws the README's figure."""
-    import matplotlib.pyplot as plt
-    import numpy as np
-
-    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
-    for label, task in ("Pyro", whole_stock), ("NumPyro", numpyro), ("pyro_amp", curve):
-        run = measure(task, name, steps)
-        ends = np.cumsum(run["gaps"])
-        seconds = np.interp(np.linspace(0, 1, steps), np.linspace(0, 1, len(ends)), ends)
-        smooth = np.median(np.reshape(run["losses"], (-1, 10)), axis=1)
-        axes.plot(seconds[9::10], smooth, label=f"{label}: {ends[-1]:.1f} s")
-    axes.set(xlabel="seconds since the first step began, compiling included", ylabel="loss", xlim=0)
-    axes.set_title(f"{steps:,} steps of a hierarchical regression, one core, empty caches")
-    axes.legend(frameon=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(PLOT, dpi=110)
 
 
 if __name__ == "__main__":

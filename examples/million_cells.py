@@ -61,7 +61,7 @@ def main():
 
     guide = AutoNormal(model, init_loc_fn=init_to_mean, init_scale=0.3, create_plates=cells)
     optim = pyro_amp.optim.Adam(rate_of, row_wise=True)
-    svi = pyro_amp.SVI(model, guide, optim, pyro_amp.AmpTraceELBO(compile=True))
+    svi = pyro_amp.SVI(model, guide, optim, pyro_amp.AmpTraceELBO())
     loader = pyro_amp.Minibatches(all_counts, batch_size=options.batch_size)
     svi.fit(options.epochs * len(loader), loader=loader)
     print(svi.report)

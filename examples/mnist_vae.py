@@ -110,7 +110,7 @@ def main():
     setups = {
         "stock Pyro": (0, pyro.optim.Adam(rate), Trace_ELBO()),
         "stock, another seed": (1, pyro.optim.Adam(rate), Trace_ELBO()),
-        "pyro_amp": (0, pyro_amp.optim.Adam(rate), AmpTraceELBO(dtype=dtype)),
+        "pyro_amp, eager": (0, pyro_amp.optim.Adam(rate), AmpTraceELBO(dtype=dtype, compile=False)),
         "pyro_amp, compiled": (
             0,
             pyro_amp.optim.Adam(rate),

@@ -30,7 +30,7 @@ def with_pyro(guide, data, steps):
 
 
 def with_pyro_amp(guide, data, steps):
-    elbo = pyro_amp.AmpTraceELBO(compile=True)
+    elbo = pyro_amp.AmpTraceELBO()
     pyro_amp.SVI(model, guide, pyro_amp.optim.Adam({"lr": 0.01}), elbo).fit(steps, data)
 
 
