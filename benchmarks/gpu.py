@@ -35,7 +35,7 @@ def wide_vae() -> None:
     workload = workloads.wide_vae if _is_gpu() else workloads.vae
     field = {
         "stock": contenders.stock(workload),
-        "not compiled": contenders.ours(workload),
+        "not compiled": contenders.ours(workload, compile=False),
         "compiled": contenders.compiled(workload, pyro.infer.SVI),
     }
     times = race(field, rounds=5)

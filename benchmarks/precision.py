@@ -32,8 +32,8 @@ def speed() -> None:
             with threads(count):
                 field = {
                     "stock": contenders.stock(workload),
-                    "ours": contenders.ours(workload),
-                    "bfloat16": contenders.ours(workload, dtype=torch.bfloat16),
+                    "ours": contenders.ours(workload, compile=False),
+                    "bfloat16": contenders.ours(workload, dtype=torch.bfloat16, compile=False),
                     "autocast": contenders.plain_autocast(workload),
                 }
                 stock, *rest = race(field, rounds=7 if name == "wide_vae" else 21).values()
@@ -47,7 +47,7 @@ def memory() -> None:
     large = functools.partial(workloads.vae, hidden=2048, batch=8192)
     for name, workload in (("`nn.Sequential`", large), ("hand-written `forward`", _by_hand)):
         exact = peak_bytes(contenders.stock(workload))
-        low = peak_bytes(contenders.ours(workload, dtype=torch.bfloat16))
+        low = peak_bytes(contenders.ours(workload, dtype=torch.bfloat16, compile=False))
         rows.append([name, f"{exact / 1e6:.0f} MB", f"{low / exact:.2f}"])
     table(
         "Peak step memory of `vae(hidden=2048, batch=8192)`",

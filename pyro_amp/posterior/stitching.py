@@ -171,7 +171,14 @@ class Whole:
                 "their order is unknown. Pass a loader that does not shuffle."
             )
         indices = _checked_indices(places, name)
-        return SiteSummary(*(_scattered(t, dim, indices, places[0].size) for t in joined))
+        size = self._size(indices, places[0].size)
+        return SiteSummary(*(_scattered(t, dim, indices, size) for t in joined))
+
+    def _size(self, indices: Tensor, declared: int) -> int:
+        """The loader's rows if `indices` count those: a plate may declare the training data's."""
+        given = next((places.size for places, _ in self._batches if places), len(indices))
+        needed = int(indices.max()) + 1 if len(indices) else 0
+        return given if needed <= given else max(declared, needed)
 
     def _places_of(self, name: str, dim: int) -> list[Places] | None:
         """Where a site's rows go: as its own plate says, or else the loader, or another plate."""

@@ -259,3 +259,16 @@ def test_packed_sequences_give_global_sites():
 
     loader = DataLoader([{"x": torch.ones(n)} for n in (3, 1, 2, 5, 4, 2)], 3, collate_fn=packing)
     assert means(lambda batch: pyro.deterministic("one", torch.ones(())), loader)["one"] == 1
+
+
+@pytest.mark.parametrize("trained_on", [4, 25])
+@pytest.mark.parametrize(
+    "loader",
+    [
+        Minibatches(DATA, batch_size=3),
+        DataLoader(list(enumerate(DATA)), 3),
+        DataLoader(list(enumerate(DATA)), 3, shuffle=True),
+    ],
+)
+def test_new_rows_need_not_be_as_many_as_the_plate_has(loader, trained_on):
+    assert means(lambda indices, x: rows(x, trained_on, indices), loader)["y"].equal(DATA)
