@@ -194,6 +194,8 @@ class Export:
     def _points(self, name: str, draws: Tensor, has_events: bool = True) -> DatasetVariable:
         """Draws for an observed site, less its masked points, which ArviZ would take for data."""
         whole, mask = of_site(self.data[name], draws, has_events), self._examples.get(_MASK + name)
+        while mask is not None and mask.dim() >= draws.dim():  # A point counts if any of it does.
+            mask = mask.any(-1)
         if mask is None or mask.all():
             return whole
         dim = f"{name}_unmasked"

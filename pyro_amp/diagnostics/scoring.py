@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from pyro.distributions import MaskedDistribution
+from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from pyro.poutine import Trace
 from torch import Tensor
+from torch.distributions import Independent
 
 from pyro_amp._internal._upstream import own_mask, tree_leaves
 from pyro_amp.posterior.enumeration import Elimination
@@ -20,16 +22,25 @@ class Unsuitable(ValueError):
 
 
 def unmasked(site: Site) -> Tensor | None:
-    """Which of its points count, or None if it has no mask."""
-    masks, fn = [site["mask"]], site["fn"]
-    while isinstance(fn, MaskedDistribution):
-        masks.append(own_mask(fn))
+    """Which values count, or None if it has no mask.
+
+    That has the shape of its points, and then of as much of an event as its masks tell apart.
+    """
+    masks, fn, depth = [(site["mask"], 0)], site["fn"], 0
+    while isinstance(fn, MaskedDistribution | Independent | ExpandedDistribution):
+        if isinstance(fn, MaskedDistribution):
+            masks.append((own_mask(fn), depth))
+        elif isinstance(fn, Independent):
+            depth += fn.reinterpreted_batch_ndims
         fn = fn.base_dist
-    if all(mask is None for mask in masks):
+    if not (masks := [(mask, depth) for mask, depth in masks if mask is not None]):
         return None
-    counts = site["value"].new_ones(points_shape(site), dtype=torch.bool)
-    for mask in masks:
-        counts = counts if mask is None else counts & mask
+    deepest = masks[-1][1]
+    shape = points_shape(site) + site["fn"].event_shape[:deepest]
+    counts = site["value"].new_ones(shape, dtype=torch.bool)
+    for mask, depth in masks:
+        padding = (None,) * (deepest - depth)
+        counts = counts & (mask[..., *padding] if isinstance(mask, Tensor) else mask)
     return counts
 
 

@@ -61,6 +61,22 @@ def test_masked_points_are_no_data(is_own):
     assert data.posterior_predictive["y"].shape == (1, 50, 3)
 
 
+def test_values_masked_within_an_event_are_no_data():
+    y = torch.arange(6.0).view(3, 2)
+    mask = torch.tensor([[True, False], [False, False], [True, True]])
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", 3):
+            pyro.sample("y", dist.Normal(mean, 1.0).expand([2]).mask(mask).to_event(1), obs=y)
+
+    data = to_arviz(model, GUIDE, num_samples=50)
+    exact = (expected(data, y.flatten()).unflatten(-1, (3, 2)) * mask).sum(-1)
+    torch.testing.assert_close(tensor(data.log_likelihood["y"]), exact[..., [0, 2]])
+    assert data.observed_data["y"].values.tolist() == [0, 4, 5]
+    assert data.posterior_predictive["y"].shape == (1, 50, 3)
+
+
 def test_several_sites_in_loops_and_without_plates():
     def model(y):
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
