@@ -131,7 +131,10 @@ class Observer:
                 return self._watch(frame, module)
             self.trusted_code[id(code)] = code, frame.f_globals
         if code.co_varnames[:1] == ("self",):
-            self.trusted_receivers.add(type(frame.f_locals.get("self")))
+            self.trusted_receivers.add(type(receiver := frame.f_locals.get("self")))
+            if code.co_name == "__call__" and not trust.is_trusted_class(type(receiver)):
+                # A base class may give it passing attributes before the user's methods see it.
+                self.contents(fields_of(receiver))
         return None
 
     def _watch(self, frame: FrameType, module: str) -> Tracer | None:

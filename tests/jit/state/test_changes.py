@@ -17,7 +17,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import AutoDelta, AutoNormal
+from pyro.infer.autoguide import AutoDelta, AutoNormal, AutoNormalMessenger
 from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
@@ -447,3 +447,35 @@ def test_a_nan_that_python_reads():
         observe(2.0 if math.isnan(x.item()) else 1.0)
 
     follows_stock(stepping(model, lambda index: (torch.tensor(math.nan if index < 9 else 1.0),)))
+
+
+@pytest.mark.parametrize("reads", ["nothing", "arguments", "upstream values"])
+def test_a_subclass_of_a_messenger_guide(reads):
+    """Pyro gives the guide attributes that last only as long as its call."""
+
+    def model(batch):
+        first = pyro.sample("first", dist.Normal(0.0, 1.0))
+        pyro.sample("second", dist.Normal(first, 1.0))
+
+    class Guide(AutoNormalMessenger):
+        def get_posterior(self, name, prior):
+            if name == "first":
+                return super().get_posterior(name, prior)
+            loc = self.upstream_value("first") if reads == "upstream values" else 0.0
+            if reads == "arguments":
+                (batch,), _ = self.args_kwargs
+                loc = batch["x"] * batch["factor"]
+            return dist.Normal(loc + self.shift, 1.0)
+
+    def program(make):
+        guide, batch = Guide(model), {}
+        svi = make(model, guide=guide)
+
+        def step(index):
+            guide.shift = float(index > 5)
+            batch.update(x=torch.tensor(index / 7), factor=1 + (index > 12))
+            return svi.step(batch)
+
+        return step
+
+    follows_stock(program, most_graphs=5)
