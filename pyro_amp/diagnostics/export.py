@@ -13,7 +13,7 @@ from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of, warn
 from pyro_amp.diagnostics import scoring
 from pyro_amp.posterior.datasets import DatasetVariable, check_names, dataset, of_site, require
-from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_statistics
+from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_the_fit
 from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import (
     Site,
@@ -54,7 +54,7 @@ def to_arviz(
     arviz = require("arviz", extra="arviz")
     count = check_count("num_samples", num_samples, 1)
     draw = Draw(model, guide, as_arguments(args), dict(kwargs or {}), needs_densities=True)
-    with scoring.noting_arrays(args, kwargs), keeping_statistics(model, guide):
+    with scoring.noting_arrays(args, kwargs), keeping_the_fit(model, guide):
         export = Export(draw, {}, count)
     sites = export.sites.values()
     latents = [s for s in sites if not (s["is_observed"] or is_point_mass(s))]
@@ -64,7 +64,7 @@ def to_arviz(
             "cross-validation would be wrong with or without that scale. Use "
             "`Predictive.to_arviz` for the draws alone."
         )
-    with keeping_statistics(model, guide):
+    with keeping_the_fit(model, guide):
         groups = export.groups(chains=1)
     if terms := [site["name"] for site in sites if is_factor(site)] + export.not_data:
         warn(

@@ -19,7 +19,7 @@ from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments, runs_the_model
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
-from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_statistics
+from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_the_fit
 from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import Site, is_point_mass, sample_sites
 
@@ -103,7 +103,7 @@ def diagnose(
     """
     count = check_count("num_samples", num_samples, 100)
     draw = Draw(model, guide, as_arguments(args), dict(kwargs or {}), needs_densities=True)
-    with scoring.noting_arrays(args, kwargs), keeping_statistics(model, guide):
+    with scoring.noting_arrays(args, kwargs), keeping_the_fit(model, guide):
         draw, traces = draw.run({})
         scoring.refuse_subsampling(traces.model, traces.guide)
         log_ratio = _LogRatio(runs_the_model(guide))

@@ -1,7 +1,7 @@
 """One draw from a guide, and from the model given that. The same code runs and is recorded."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, Self
 
 import torch
@@ -10,6 +10,7 @@ from pyro.poutine import Trace
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_amp._internal.messenger_guides import as_trained
 from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import runs_the_model
 from pyro_amp._internal.sandbox import Sandbox
@@ -29,10 +30,12 @@ from pyro_amp.posterior.sites import (
 Values = dict[str, Tensor]
 
 
-def keeping_statistics(model: Callable, guide: Callable) -> Sandbox:
-    """A context that puts back the running statistics of layers that are in training mode."""
+@contextmanager
+def keeping_the_fit(model: Callable, guide: Callable) -> Iterator[None]:
+    """Draws made inside add no parameters to the guide, and move no layer's running statistics."""
     modules = find_modules({"model": model, "guide": guide}).values()
-    return Sandbox(random=False, buffers=None, modules=modules)
+    with Sandbox(random=False, buffers=None, modules=modules), as_trained(guide):
+        yield
 
 
 class Traces(NamedTuple):

@@ -9,6 +9,7 @@ from pyro.poutine import Trace
 from torch import Tensor
 
 from pyro_amp._internal._upstream import tree_leaves, tree_map_only
+from pyro_amp._internal.messenger_guides import as_trained
 from pyro_amp.jit import Mode
 from pyro_amp.posterior.datasets import dataset, of_site, require
 from pyro_amp.posterior.draw import Draw, Traces, Values
@@ -53,7 +54,8 @@ class Predictive(pyro.infer.Predictive):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The draws of each site, one to a row. The arguments go to the model and the guide."""
-        trace, draws = self._draws(args, kwargs)
+        with as_trained(self.guide):
+            trace, draws = self._draws(args, kwargs)
         sites = sample_sites(trace)
         nesting = max((-dim for site in sites.values() for dim in plates_by_dim(site)), default=0)
         for name in draws.keys() & sites.keys():
@@ -67,7 +69,8 @@ class Predictive(pyro.infer.Predictive):
         Observed data are left out. This needs `pip install "pyro_amp[arviz]"`.
         """
         require("arviz", extra="arviz")
-        trace, draws = self._draws(args, kwargs)
+        with as_trained(self.guide):
+            trace, draws = self._draws(args, kwargs)
         sites = {k: s for k, s in sample_sites(trace).items() if k in draws and not is_data(s)}
         return dataset({name: of_site(site, draws[name]) for name, site in sites.items()}, chains=1)
 

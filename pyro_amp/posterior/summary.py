@@ -12,7 +12,7 @@ from pyro_amp._internal.params import as_arguments
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.jit import Mode
 from pyro_amp.posterior.batches import PlacedBatch, batches
-from pyro_amp.posterior.draw import Draw, keeping_statistics
+from pyro_amp.posterior.draw import Draw, keeping_the_fit
 from pyro_amp.posterior.sampler import Sampler
 from pyro_amp.posterior.sites import Site, is_data, sample_sites
 from pyro_amp.posterior.statistics import RunningStatistics, SiteSummary
@@ -96,7 +96,7 @@ def summarize(
         return Draw(model, guide, (*batch, *args), dict(kwargs or {}))
 
     sampler, whole = Sampler(compile), Whole(draw_on)
-    with keeping_statistics(model, guide):
+    with keeping_the_fit(model, guide):
         for batch in [PlacedBatch(())] if loader is None else batches(loader):
             draw, traces = draw_on(batch.args).run({})
             names = _chosen(sample_sites(traces.model), sites)

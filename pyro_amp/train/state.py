@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import start_optimizer, stored_params, tree_map_only
 from pyro_amp._internal.files import StrPath, plain
+from pyro_amp._internal.messenger_guides import observed_sites, without_parameters
 from pyro_amp._internal.modules import find_modules
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.python_state import PythonState, preserved
@@ -22,7 +23,7 @@ from pyro_amp.optim import AmpOptim
 from pyro_amp.optim.skips import SkipCounter
 from pyro_amp.train import optimizers
 from pyro_amp.train.checkpoint.format import FORMAT, VERSION
-from pyro_amp.train.checkpoint.prediction import ReadyToPredict, observed_sites, outline_guides
+from pyro_amp.train.checkpoint.prediction import ReadyToPredict, outline_guides
 from pyro_amp.train.checkpoint.values import Holders, Mismatch, Restoration, gather, module_tensors
 
 _LIVE_RUNS: "weakref.WeakSet[RunState]" = weakref.WeakSet()
@@ -75,13 +76,8 @@ class RunState:
         state = {"format": FORMAT, "version": VERSION, **gather(holders, self.params)}
         if self.restoration is not None:
             self.restoration.add_unclaimed(state)
-        # A site may be observed in some steps only, and have trained parameters too.
         observed = self._observed | observed_sites(self.parts.guide)
-        observed = {
-            k
-            for k in observed
-            if not any(f".{k}" == n[-len(k) - 1 :] for n in training["optimizer"])
-        }
+        observed = without_parameters(observed, training["optimizer"])
         lazy = {"guides": outline_guides(holders.modules), "observed": sorted(observed)}
         return plain({**state, **lazy, "first_random": self._first_noise, **training})
 

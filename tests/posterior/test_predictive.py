@@ -15,7 +15,7 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 from benchmarks import workloads
-from pyro_amp import CompileError, Predictive, PyroAmpWarning, materialize
+from pyro_amp import CompileError, Predictive, PyroAmpWarning, materialize, summarize
 from pyro_amp.posterior.batched import Batched
 from pyro_amp.posterior.draw import Draw
 from pyro_amp.posterior.sampler import Sampler
@@ -452,3 +452,20 @@ def test_extras_are_batched_with_the_draw(batches):
     torch.testing.assert_close(block["log_p"], dist.LogNormal(0.0, 1.0).log_prob(block["z"]))
     torch.testing.assert_close(block["log_q"], dist.LogNormal(loc, 0.1).log_prob(block["z"]))
     assert sum(batches) == 100
+
+
+@pytest.mark.parametrize("compile", [False, "strict"])
+def test_a_messenger_guide_leaves_missing_observations_to_the_model(compile):
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(2.0, 0.01))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+    guide = pyro.infer.autoguide.AutoNormalMessenger(model, init_scale=0.01)
+    names = materialize(model, guide, (torch.ones(5), torch.ones(5))).keys()
+    predictive = Predictive(model, guide=guide, num_samples=2000, compile=compile)
+    for x in torch.tensor([[1.0, 5.0], [-1.0, -5.0]]):
+        draws, summary = predictive(x)["y"], summarize(model, guide, (x,), compile=compile)["y"]
+        for mean, sd in (draws.mean(0), draws.std(0)), summary[:2]:
+            torch.testing.assert_close((mean, sd), (2 * x, torch.ones(2)), atol=0.2, rtol=0)
+    assert store().keys() == names and "get_posterior" not in vars(guide)

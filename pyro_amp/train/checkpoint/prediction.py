@@ -63,14 +63,6 @@ def outline_guides(modules: Mapping[str, nn.Module]) -> dict[str, list[dict | No
     return found
 
 
-def observed_sites(guide: Callable) -> set[str]:
-    """The sites that were observed in the last call of a Messenger guide."""
-    guide = poutine.unwrap(guide)
-    if not isinstance(guide, GuideMessenger) or "trace" not in vars(guide):
-        return set()
-    return {name for name, site in guide.trace.nodes.items() if site.get("is_observed")}
-
-
 class ReadyToPredict:
     """Loads saved values, and sees to it that whatever is lazy gets its own or raises.
 
