@@ -6,6 +6,7 @@ See Yao, Vehtari, Simpson and Gelman (2018), "Yes, but did it work?".
 import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from pyro_amp._internal.counts import check_count
 from pyro_amp._internal.params import as_arguments, runs_the_model
 from pyro_amp._internal.warnings import some_of
 from pyro_amp.diagnostics import scoring
+from pyro_amp.diagnostics.float64 import InFloat64
 from pyro_amp.posterior.draw import Draw, Traces, Values, keeping_the_fit
 from pyro_amp.posterior.sampler import Sampler, joined
 from pyro_amp.posterior.sites import Site, is_point_mass, sample_sites
@@ -112,7 +114,7 @@ def diagnose(
         _refuse_missing_data(sites, guide_sites)
         unit = scoring.common_scale([*latents, *(guide_sites[s["name"]] for s in latents)])
         scoring.refuse_scaled_sums(sites, traces.elimination, unit)
-        draw = draw._replace(extras=replace(log_ratio, unit=unit))
+        draw = draw._replace(extras=replace(log_ratio, unit=unit).precise_enough(traces))
         example = {_RATIO: draw.values_of(traces)[_RATIO]}
         ratios = joined(Sampler().blocks(draw, example, count, {}), count)[_RATIO].cpu()
     if not (ratios < math.inf).all():
@@ -146,10 +148,19 @@ class _LogRatio:
 
     guide_runs_model: bool
     unit: float = 1.0
+    in_float64: bool = False
 
     def guide_sites(self, traces: Traces) -> dict[str, Site]:
         sites = sample_sites(traces.guide).items() if traces.guide else ()
         return {k: s for k, s in sites if not (self.guide_runs_model and s["is_observed"])}
+
+    def precise_enough(self, traces: Traces) -> "_LogRatio":
+        """This, or the same in float64 if that differs, as with counts in the millions."""
+        own, wide = self(traces)[_RATIO], replace(self, in_float64=True)
+        with suppress(RuntimeError, TypeError, ValueError):  # Not every density runs in it.
+            if (wide(traces)[_RATIO] - own).abs() > _EQUAL_WITHIN:
+                return wide
+        return self
 
     def __call__(self, traces: Traces) -> Values:
         guide_sites = self.guide_sites(traces)
@@ -158,8 +169,9 @@ class _LogRatio:
             for name, site in sample_sites(traces.model).items()
             if (site["is_observed"] or name in guide_sites) and not is_deterministic(site)
         ]
-        log_p = scoring.log_joint(scored, traces.elimination, self.unit)
-        return {_RATIO: log_p - scoring.log_joint(guide_sites.values(), None, self.unit)}
+        with InFloat64() if self.in_float64 else nullcontext():
+            log_p = scoring.log_joint(scored, traces.elimination, self.unit)
+            return {_RATIO: log_p - scoring.log_joint(guide_sites.values(), None, self.unit)}
 
 
 def _latents(sites: Mapping[str, Site], guide_sites: Mapping[str, Site]) -> list[Site]:

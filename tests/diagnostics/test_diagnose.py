@@ -156,3 +156,19 @@ def test_batch_norm_keeps_its_trained_statistics(name):
 
     getattr(pyro_amp, name)(_regression, guide, (torch.arange(5.0), torch.ones(5)), num_samples=100)
     assert norm.running_mean == 0 and norm.num_batches_tracked == 0
+
+
+def test_float32_rounding_does_not_fail_the_exact_posterior():
+    trials, successes = torch.full((5,), 1e7), torch.full((5,), 5e5)
+
+    def model():
+        with pyro.plate("arms", 5):
+            rate = pyro.sample("rate", dist.Beta(2.0, 30.0))
+            pyro.sample("successes", dist.Binomial(trials, rate), obs=successes)
+
+    def exact():
+        with pyro.plate("arms", 5):
+            pyro.sample("rate", dist.Beta(2 + successes, 30 + trials - successes))
+
+    found = diagnose(model, exact)
+    assert found.ok and found.effective_samples > 3900

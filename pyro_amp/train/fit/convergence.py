@@ -24,6 +24,7 @@ _FIRST_BLOCK = 42  # Steps. A slow drift shows best before the rate is lowered, 
 # Steps between samples: primes, so as not to meet the same batches in each epoch.
 _STRIDES = (7, 11, 13, 17, 23, 29, 37, 47, 59, 73, 97)
 _GROWTH = 1.5
+_AT_REST = "the average over a whole window may still be"
 
 
 class Convergence(Monitor):
@@ -97,7 +98,7 @@ class Convergence(Monitor):
             bias = distance * _RATE_FACTOR / (1 - _RATE_FACTOR)
             if noise + bias < _TOLERANCE:
                 return True
-            memory.obstacle = f"the result may still be {noise + bias:.2g} posterior sds off"
+            memory.obstacle = f"{_AT_REST} {noise + bias:.2g} posterior sds off"
             # Where even the slowest parameter forgets itself within a block, a lower rate is free.
             is_jittery = not group.any(bool(memory.roughness().min() < 1.2))
             if is_jittery or bias > _TOLERANCE / 2 and distance > noise:
@@ -121,7 +122,8 @@ class Convergence(Monitor):
         if memory.samples and (memory.names, memory.recoveries) == self._setting():
             # An average of parameters that are still on their way may lag behind.
             mean, loss = memory.mean(), partial(loss_at, self.stepper, last, params, draws=8)
-            if report.reason == self.name or loss(mean) < loss(flatten(params)):
+            is_at_rest = report.reason == self.name or memory.obstacle.startswith(_AT_REST)
+            if is_at_rest or loss(mean) < loss(flatten(params)):
                 assign(params, mean)
         if report.reason == "num_steps":
             warn(

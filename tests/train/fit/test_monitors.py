@@ -80,6 +80,15 @@ class TestConvergence:
             found = fit(until_converged=True)
         assert (found != fit()) == is_averaged == (abs(found - MEAN) < 0.2 * SD)
 
+    def test_a_run_at_rest_ends_on_the_average_whatever_a_few_draws_say(self, monkeypatch):
+        monkeypatch.setattr("pyro_amp.train.fit.convergence._TOLERANCE", 0.0)
+        monkeypatch.setattr("pyro_amp.train.fit.convergence.loss_at", lambda *args, draws: 0.0)
+        svi, iterates = new_svi(Adam({"lr": 0.5}), AutoNormal, compile=True), []
+        watch = {"callback": lambda *_: iterates.append(estimate(svi)), "callback_every": 6000}
+        with pytest.warns(PyroAmpWarning, match="average over a whole window"):
+            svi.fit(6000, (X,), until_converged=True, **watch)
+        assert iterates[-1] != estimate(svi) == pytest.approx(MEAN, abs=0.1 * SD)
+
     def test_a_point_estimate_from_minibatches(self):
         svi = new_svi(Adam({"lr": 1.0}), compile=True)
         svi.fit(50_000, loader=[X[::2], X[1::4], X[3::4]], until_converged=True)
