@@ -1,6 +1,7 @@
 """`until_converged`, `validation` and `recover`."""
 
 import math
+from unittest.mock import Mock
 
 import pyro
 import pyro.distributions as dist
@@ -13,6 +14,7 @@ from torch import nn
 
 from pyro_amp import SVI, AmpTraceELBO, PyroAmpWarning
 from pyro_amp.optim import SGD, Adam, ClippedAdam
+from pyro_amp.train.fit.distance import assign
 from pyro_amp.train.fit.window import BLOCKS, Window
 from tests.helpers import no_guide, values
 from tests.train.fit.programs import MEAN, SD, Killed, X, estimate, kill_at, location, new_svi, rate
@@ -83,11 +85,11 @@ class TestConvergence:
     def test_a_run_at_rest_ends_on_the_average_whatever_a_few_draws_say(self, monkeypatch):
         monkeypatch.setattr("pyro_amp.train.fit.convergence._TOLERANCE", 0.0)
         monkeypatch.setattr("pyro_amp.train.fit.convergence.loss_at", lambda *args, draws: 0.0)
-        svi, iterates = new_svi(Adam({"lr": 0.5}), AutoNormal, compile=True), []
-        watch = {"callback": lambda *_: iterates.append(estimate(svi)), "callback_every": 6000}
+        svi, averages = new_svi(Adam({"lr": 0.5}), AutoNormal, compile=True), Mock(wraps=assign)
+        monkeypatch.setattr("pyro_amp.train.fit.convergence.assign", averages)
         with pytest.warns(PyroAmpWarning, match="average over a whole window"):
-            svi.fit(6000, (X,), until_converged=True, **watch)
-        assert iterates[-1] != estimate(svi) == pytest.approx(MEAN, abs=0.1 * SD)
+            svi.fit(6000, (X,), until_converged=True)
+        assert averages.called and estimate(svi) == pytest.approx(MEAN, abs=0.1 * SD)
 
     def test_a_point_estimate_from_minibatches(self):
         svi = new_svi(Adam({"lr": 1.0}), compile=True)
