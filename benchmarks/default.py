@@ -23,7 +23,7 @@ from benchmarks import contenders, workloads
 from benchmarks.measure import Contender, Step, duration, race, table, threads
 
 FIT_STEPS = 10_000
-STOCK_STEPS = 200  # Longer runs of stock Pyro are extrapolated from so many.
+STOCK_STEPS = 60, 1000  # Of heavy models and of small ones. Longer runs are extrapolated.
 
 
 def cpu_seconds() -> float:
@@ -58,19 +58,27 @@ def _in_a_new_process(cache: str, *arguments: object) -> list[float]:
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+def _in_turns(name: str, steps: int) -> list[list[float]]:
+    """The median seconds after each step: stock's, ours with an empty cache, and with a warm one."""
+    rounds, is_small = [], steps == FIT_STEPS or name.startswith("printing")
+    for _ in range(7 if is_small else 1):
+        with tempfile.TemporaryDirectory() as cache:
+            stock = _in_a_new_process(cache, name, False, min(steps, STOCK_STEPS[is_small]))
+            rounds.append([stock, *(_in_a_new_process(cache, name, True, steps) for _ in range(2))])
+    return [list(map(statistics.median, zip(*runs))) for runs in zip(*rounds)]
+
+
 def own_loop() -> None:
     runs = {"eight_schools": 10_000, "hierarchical": 10_000, "spatial_counts": 1000}
-    runs |= {"vae": 300, "wide_vae": 60, "printing hierarchical": 1000}
+    runs |= {"vae": 300, "wide_vae": 100, "printing hierarchical": 1000}
     rows = []
     for name, steps in runs.items():
-        with tempfile.TemporaryDirectory() as cache:
-            stock = _in_a_new_process(cache, name, False, min(steps, STOCK_STEPS))
-            cold, warm = (_in_a_new_process(cache, name, True, steps) for _ in range(2))
+        stock, cold, warm = _in_turns(name, steps)
         pace = (stock[-1] - stock[len(stock) // 2]) / (len(stock) - 1 - len(stock) // 2)
         stock += [stock[-1] + pace * extra for extra in range(1, steps - len(stock) + 1)]
         gains = [
             f"{stock[n - 1] / cold[n - 1]:.1f}x, {stock[n - 1] / warm[n - 1]:.1f}x"
-            for n in (min(n, steps) if n == 100 else n for n in (100, 1000, 10_000))
+            for n in (100, 1000, 10_000)
             if n <= steps
         ]
         excess, at = max(
