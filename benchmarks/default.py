@@ -59,7 +59,7 @@ def _in_a_new_process(cache: str, *arguments: object) -> list[float]:
 
 
 def _in_turns(name: str, steps: int) -> list[list[float]]:
-    """The median seconds after each step: stock's, ours with an empty cache, and with a warm one."""
+    """The median seconds after each step: stock's, and ours with an empty and a warm cache."""
     rounds, is_small = [], steps == FIT_STEPS or name.startswith("printing")
     for _ in range(7 if is_small else 1):
         with tempfile.TemporaryDirectory() as cache:

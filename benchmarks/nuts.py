@@ -13,14 +13,17 @@ from unittest import mock
 
 import numpy as np
 import pyro
+import torch
 from pyro.infer import MCMC, NUTS
 
 import pyro_amp
 from benchmarks import workloads
 from benchmarks.measure import table, threads
+from pyro_amp.jit.backends import c
 
 Draws = dict[str, np.ndarray]  # By chain and draw.
 CHAINS, DRAWS, WARMUP = 4, 1000, 400
+SEEDS = range(3)  # One run's effective samples can be half another's.
 WORKLOADS = "eight_schools", "hierarchical"
 
 
@@ -51,16 +54,20 @@ def _with_numpyro(name: str, model: Callable, args: tuple) -> Draws:
         chain_method="vectorized" if name == "eight_schools" else "sequential",
         progress_bar=False,
     )
-    mcmc.run(jax.random.PRNGKey(0), *(jax.numpy.asarray(arg.numpy()) for arg in args))
+    mcmc.run(
+        jax.random.PRNGKey(torch.initial_seed()), *(jax.numpy.asarray(arg.numpy()) for arg in args)
+    )
     return {
         site: np.asarray(value) for site, value in mcmc.get_samples(group_by_chain=True).items()
     }
 
 
 def _with_pyro_amp(name: str, model: Callable, args: tuple) -> Draws:
+    c._linked.cache_clear()
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, PYRO_AMP_CACHE_DIR=empty),
+        mock.patch.dict(c.library._loaded, clear=True),  # Each seed pays for compiling.
     ):
         result = pyro_amp.nuts(
             model, args, num_samples=DRAWS, warmup_steps=WARMUP, num_chains=CHAINS, progress=False
@@ -80,6 +87,19 @@ def _effective_samples(draws: Draws) -> np.ndarray:
     return sum(arviz.ess({"x": chain[None]})["x"].values for chain in flat)
 
 
+def _run(name: str, sample: Callable, seed: int) -> tuple[float, float, float]:
+    """The seconds, and the median and the worst latent's effective samples in each."""
+    pyro.set_rng_seed(0)
+    model, _, args = getattr(workloads, name)()
+    pyro.set_rng_seed(seed)
+    start = _cpu_seconds()
+    with threads(1), warnings.catch_warnings(action="ignore"):
+        draws = sample(name, model, args)
+    seconds = _cpu_seconds() - start
+    sizes = _effective_samples(draws)
+    return seconds, np.median(sizes) / seconds, sizes.min() / seconds
+
+
 def speed() -> None:
     """Bulk effective samples of the median latent value and of the worst, from an empty cache."""
     import numpyro  # noqa: F401  # No import is counted.
@@ -90,17 +110,11 @@ def speed() -> None:
     for name in WORKLOADS:
         rates = {}
         for label, sample in SAMPLERS.items():
-            pyro.set_rng_seed(0)
-            model, _, args = getattr(workloads, name)()
-            start = _cpu_seconds()
-            with threads(1), warnings.catch_warnings(action="ignore"):
-                draws = sample(name, model, args)
-            seconds = _cpu_seconds() - start
-            sizes = _effective_samples(draws)
-            rates[label] = np.array([np.median(sizes), sizes.min()]) / seconds
-            count = " x ".join(map(str, next(iter(draws.values())).shape[:2]))
+            runs = [_run(name, sample, seed) for seed in SEEDS]
+            seconds, *medians = np.median(runs, axis=0)
+            rates[label] = np.array(medians)
             gains = rates[label] / rates["Pyro"]
             cells = [f"{rate:,.1f} ({gain:,.0f}x)" for rate, gain in zip(rates[label], gains)]
-            rows.append([name, label, count, f"{seconds:.1f}", *cells])
-    header = ["Workload", "NUTS of", "Draws", "CPU seconds", "Median latent", "Worst latent"]
+            rows.append([name, label, f"{seconds:.1f}", *cells])
+    header = ["Workload", "NUTS of", "CPU seconds", "Median latent", "Worst latent"]
     table("Effective samples per CPU second", header, rows)

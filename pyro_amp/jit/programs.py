@@ -209,12 +209,14 @@ class Programs(Generic[Result]):
         """Make a real call on the side, in case the function reads what nothing can see."""
         calls, reporter = self._tiers.calls, self._reporter
         in_doubt = f"{program.last_checked_call + 1} to {calls}"
+        has_doubled = program.runs.bit_length() > program.runs_checked.bit_length()
+        if program.runs > FIRST_CHECK and (has_doubled or program.runs >= program.next_check):
+            # Values are now unlike those that it was built on, so compare its back end again.
+            program.tier.ready.clear()
         program.runs_checked, program.last_checked_call = program.runs, calls
         is_slow = reporter.backend == "replay" or program.graph.mean_result_size > HEAVY_ELEMENTS
         gap = min(program.runs * (CHECK_GROWTH - 1), GAP_IF_SLOW if is_slow else LONGEST_GAP)
         program.next_check = program.runs + max(gap, FIRST_CHECK)
-        if program.runs > FIRST_CHECK:  # By now, values are unlike those that it was built on.
-            program.tier.ready.clear()  # So that its back end is compared with replay again.
         if (wrong := self._capturer.disagreement(program, args, inputs)) is None:
             return True
         refusal = Refusal(
