@@ -19,6 +19,9 @@ from pyro_amp.jit.state.libraries import LibraryState
 from pyro_amp.jit.state.links import same_value
 from pyro_amp.jit.tiers import Code, Tier
 
+_MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
+_COST_IF_FORESEEN = 1 / 8  # Of a miss that the early test finds, against a flagged run.
+
 
 class Feed:
     """Stands among arguments for one that differs from call to call, and is known ahead.
@@ -77,7 +80,7 @@ class Program:
         self.effect: Effect | None = None  # The last that it ran with,
         self.effect_inputs: list[Tensor] = []  # and the inputs which that adds to the graph's.
         self.early_test: EarlyTest | None = None
-        self.runs = self.misses = 0
+        self.runs = self.misses = self.foreseen_misses = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
     def join(self, effect: Effect, inputs: list[Tensor]) -> None:
@@ -165,6 +168,12 @@ class Program:
         given = structure.leaves("args", args)
         paths = {p for p, old in self._numbers.items() if not same_value(old, given.get(p, old))}
         return paths | {name for link, old, name in self._links if not same_value(old, link.read())}
+
+    @property
+    def is_worth_trying(self) -> bool:
+        """Whether its runs still save more than its misses cost."""
+        cost = self.misses + self.foreseen_misses * _COST_IF_FORESEEN
+        return cost <= _MISSES_PER_RUN * (self.runs + 1)
 
     def note_miss(self, inputs: list[Tensor]) -> None:
         """Count a flagged run, and now and then look for a quick way to foresee the next."""

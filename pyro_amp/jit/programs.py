@@ -24,7 +24,6 @@ MOST_PROGRAMS = 64
 # A check costs about two eager calls. The longest gaps keep that to a few per cent of the time.
 FIRST_CHECK, CHECK_GROWTH = 32, 32
 GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
-_MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
 _SWITCHED_OFF = Refusal(f"{SWITCH} is 0", "Unset it, or pass compile=True.")
 _UNKNOWN_TORCH = Refusal("this torch has moved what recording needs", "Upgrade pyro_amp.")
 _ON_A_GPU = Refusal("the default compiles only on a CPU so far", "Pass compile=True to try it.")
@@ -69,7 +68,7 @@ class Programs(Generic[Result]):
         for program in self.recorded:
             if program.follow_new_parameters(args, tables):
                 return program
-        self.recorded = [p for p in self.recorded if p.misses <= _MISSES_PER_RUN * (p.runs + 1)]
+        self.recorded = [program for program in self.recorded if program.is_worth_trying]
         if refusal := self._obstacle_to_recording(args):
             reporter.refuse(refusal)
             return Finished(self._eager(args))

@@ -215,3 +215,16 @@ def test_cancellation_is_not_taken_for_a_fault_of_the_back_end(c_backend):
     svi = SVI(student, no_guide, optim.Adam({"lr": 1e-4}), elbo := AmpTraceELBO(compile="strict"))
     svi.fit(1100, (torch.arange(5000.0) % 7,), progress=False)
     assert elbo.compile_status.backend == "c"
+
+
+def test_graphs_for_outcomes_that_never_return_are_dropped(monkeypatch):
+    def censored(x):
+        kept = x[torch.rand(len(x)) < 0.1 + torch.rand(()) / 2]
+        model(kept[: len(kept) - 1])
+
+    svi, x = SVI(censored, guide, optim.Adam({}), elbo := AmpTraceELBO()), torch.randn(5000)
+    svi.fit(300, (x,), progress=False)
+    tried = []
+    monkeypatch.setattr("pyro_amp.jit.Jit._try", lambda *args: tried.append(args))
+    svi.step(x)
+    assert elbo.compile_status.compilations and not tried
