@@ -20,7 +20,7 @@ from pyro_amp.train.checkpoint.prediction import load
 from pyro_amp.train.minibatches import Minibatches
 from pyro_amp.train.svi import SVI
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "SVI",
     "AmpLoss",
