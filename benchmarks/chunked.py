@@ -11,6 +11,13 @@ from benchmarks.measure import Contender, duration, peak_bytes, race, table, thr
 CELLS, GENES = 5000, 1000
 
 
+def _elbo(compile: bool) -> pyro_amp.AmpTraceELBO:
+    """If compiled, it is on the back end of a long run from the first step."""
+    elbo = pyro_amp.AmpTraceELBO(compile="strict" if compile else False)
+    elbo.objective.expect(10**6)
+    return elbo
+
+
 def _cells(rows, counts):
     return pyro.plate("cells", CELLS, subsample=rows, dim=-1)
 
@@ -29,7 +36,7 @@ def _contender(chunks: int, compile: object) -> Contender:
         counts, rows = torch.poisson(torch.full((CELLS, GENES), 2.0)), torch.arange(CELLS)
         guide, elbo = (
             AutoNormal(_model, create_plates=_cells),
-            pyro_amp.AmpTraceELBO(compile=compile),
+            _elbo(compile),
         )
         svi = pyro_amp.SVI(_model, guide, pyro_amp.optim.Adam({}), elbo)
         if chunks == 1:

@@ -13,7 +13,7 @@ from benchmarks.measure import Contender, Step, duration, peak_bytes_of, race, t
 from pyro_amp import SVI, AmpTraceELBO, Minibatches, optim
 
 SIZES, BATCH, LATENTS, FEATURES = (10_000, 100_000, 1_000_000), 256, 10, 20
-STEPS_IN_A_FIT = 10_000
+STEPS_IN_A_FIT = 5000
 SHORT_MEMORY = 0.5, 0.9  # By rows, the betas count epochs and not steps.
 
 
@@ -46,14 +46,14 @@ class _Fitting:
         adam = optim.Adam({"lr": 0.01}, row_wise=row_wise)
         self.svi = SVI(*_program(data), adam, AmpTraceELBO(compile="strict"))
         self.loader = Minibatches(data, batch_size=BATCH) if has_loader else None
-        self.steps = STEPS_IN_A_FIT if row_wise else STEPS_IN_A_FIT * 1000 // len(data) + 200
+        self.steps = STEPS_IN_A_FIT if row_wise else STEPS_IN_A_FIT * 1000 // len(data) + 60
 
     def __call__(self) -> None:
         self.svi.fit(self.steps, loader=self.loader, progress=False)
 
     def step_bytes(self) -> int:
         batches = itertools.islice(self.loader or itertools.repeat(()), 8)
-        self.svi.loss.__self__.objective._jit.release_memory()
+        self.svi.loss.__self__.objective._jit.tiers.release_memory()
         return peak_bytes_of(lambda: [self.svi.step(*batch) for batch in batches])
 
 
@@ -71,7 +71,7 @@ def speed() -> None:
         times = {}
         for way in ("stock", *ways):  # So that the sizes follow each other closely.
             sizes = {(way, size): contenders[way, size] for size in SIZES}
-            times |= race(sizes, rounds=3 if way in ("stock", "dense") else 9)
+            times |= race(sizes, rounds=3 if way in ("stock", "dense") else 5)
         rows = []
         for size in SIZES:
             stock, row = times["stock", size], []
