@@ -85,7 +85,7 @@ class JoinedUpdate:
             update is None
             or self._made_for != (id(step), id(optim), id(optim.optim_objs))
             or self._clips != [*map(optim.grad_clip.get, self._trained)]
-            or not update.is_current()
+            or not (update.has_same_dicts() and update.has_same_counts())
         ):
             update = self._update = self._join(optim, step)
         return update if update is not None and self._are_gradients_zero() else None

@@ -184,7 +184,7 @@ class AmpOptim(PyroOptim):
         """The update to run inside this compiled step, or None if it must be made afterwards."""
         joined = self._joined
         update = joined.update if joined is not None and joined.step is step else None
-        if not (update and update.is_current()):
+        if not (update and update.has_same_dicts() and update.has_same_counts()):
             if (joined := self._join(step)) is None:
                 return None
             self._joined = joined

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from typing import Protocol
@@ -101,7 +102,9 @@ class GraphUpdate:
         self._taken = self._table_start = self._table_end = 0
         self._table = np.empty(0)
         self._known_versions = self._versions().tobytes()
-        self._counts.follow(self._counters)
+        # False once something else has stepped the optimizers, or written to their counts.
+        self.has_same_counts = partial(self._counts.follow, self._counters)
+        self.has_same_counts()
 
     @staticmethod
     def can_serve(param: Tensor, dim: int | None, optimizer: Optimizer) -> bool:
@@ -120,12 +123,11 @@ class GraphUpdate:
             and all(m is not None and _layout(m) == _layout(param) for m in moments)
         )
 
-    def is_current(self) -> bool:
-        """False once a scheduler, a user or `load` has changed the optimizers' dicts or counts."""
+    def has_same_dicts(self) -> bool:
+        """False once a scheduler, a user or `load` has changed the optimizers' dicts."""
         return (
             self._versions().tobytes() == self._known_versions
             and [*map(_first, self._group_lists)] == self._live_groups
-            and self._counts.follow(self._counters)
         )
 
     def coefficients(self, count: int) -> Tensor:
