@@ -130,7 +130,8 @@ def many_fits() -> None:
             ours += [_small_fit(True, 1000) for _ in range(5)]
             stock.append(_small_fit(False, 1000))
         lengths = (10, 30, 100, 300, 800, 1000, 3000)
-        times = [statistics.median(_small_fit(True, n) for _ in range(5)) for n in lengths]
+        rounds = [[_small_fit(True, steps) for steps in lengths] for _ in range(9)]
+        times = list(map(statistics.median, zip(*rounds)))
     gain = f"{statistics.mean(stock) / statistics.mean(ours):.1f}x"
     row = [duration(statistics.mean(stock)), duration(statistics.mean(ours)), gain]
     table(
