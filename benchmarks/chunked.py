@@ -11,9 +11,9 @@ from benchmarks.measure import Contender, duration, peak_bytes, race, table, thr
 CELLS, GENES = 5000, 1000
 
 
-def _elbo(compile: bool) -> pyro_amp.AmpTraceELBO:
+def _elbo(compile: object) -> pyro_amp.AmpTraceELBO:
     """If compiled, it is on the back end of a long run from the first step."""
-    elbo = pyro_amp.AmpTraceELBO(compile="strict" if compile else False)
+    elbo = pyro_amp.AmpTraceELBO(compile=compile)
     elbo.objective.expect(10**6)
     return elbo
 

@@ -54,8 +54,7 @@ class Predictive(pyro.infer.Predictive):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The draws of each site, one to a row. The arguments go to the model and the guide."""
-        with as_trained(self.guide):
-            trace, draws = self._draws(args, kwargs)
+        trace, draws = self._draws(args, kwargs)
         sites = sample_sites(trace)
         nesting = max((-dim for site in sites.values() for dim in plates_by_dim(site)), default=0)
         for name in draws.keys() & sites.keys():
@@ -69,8 +68,7 @@ class Predictive(pyro.infer.Predictive):
         Observed data are left out. This needs `pip install "pyro_amp[arviz]"`.
         """
         require("arviz", extra="arviz")
-        with as_trained(self.guide):
-            trace, draws = self._draws(args, kwargs)
+        trace, draws = self._draws(args, kwargs)
         sites = {k: s for k, s in sample_sites(trace).items() if k in draws and not is_data(s)}
         return dataset({name: of_site(site, draws[name]) for name, site in sites.items()}, chains=1)
 
@@ -79,15 +77,20 @@ class Predictive(pyro.infer.Predictive):
         given = {name: torch.as_tensor(v).detach() for name, v in self.posterior_samples.items()}
         extras = _returned if _RETURN in (self.return_sites or ()) else None
         draw = Draw(self.model, self.guide, args, kwargs, extras)
-        draw, traces = draw.run({name: draws[0] for name, draws in given.items()})
-        examples = draw.values_of(traces)
-        returned = list(_returned(traces)) if extras else []
-        if self.return_sites:
-            examples = {k: v for k, v in examples.items() if k in (*self.return_sites, *returned)}
-        elif self.return_sites is not None:
-            examples = {k: v for k, v in examples.items() if k not in given}
-        blocks = self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ()
-        draws = joined(blocks, self.num_samples)
+        with as_trained(self.guide):
+            draw, traces = draw.run({name: draws[0] for name, draws in given.items()})
+            examples = draw.values_of(traces)
+            returned = list(_returned(traces)) if extras else []
+            if self.return_sites:
+                examples = {
+                    k: v for k, v in examples.items() if k in (*self.return_sites, *returned)
+                }
+            elif self.return_sites is not None:
+                examples = {k: v for k, v in examples.items() if k not in given}
+            blocks = (
+                self._sampler.blocks(draw, examples, self.num_samples, given) if examples else ()
+            )
+            draws = joined(blocks, self.num_samples)
         if extras:
             result = traces.model.nodes[_RETURN]["value"]
             draws[_RETURN] = _with_draws(result, [draws.pop(name) for name in returned])
