@@ -18,10 +18,11 @@ from pyro_amp.jit.recording import is_output
 from pyro_amp.jit.state.links import same_value
 
 # These give the same bits however they are computed. Any other operator may round differently.
+# A maximum must be among them, as its backward looks for the elements that equal it.
 _EXACT = frozenset(
-    "_to_copy abs add cat ceil clamp clone div empty empty_strided floor full index "
-    "index_select gather masked_fill maximum minimum mul neg ones_like remainder round "
-    "scalar_tensor sign sqrt stack sub where zeros zeros_like".split()
+    "_to_copy abs add amax amin aminmax cat ceil clamp clone div empty empty_strided floor full "
+    "gather index index_select masked_fill max maximum median min minimum mul nanmedian neg "
+    "ones_like remainder round scalar_tensor sign sqrt stack sub where zeros zeros_like".split()
 )
 _NOISY_TRIALS = 4
 
