@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,8 +29,17 @@ class Line(NamedTuple):
     flag: int
 
 
+class Effort(Enum):
+    """How hard the compiler is to work on a kernel. Each is a macro in scalar.h."""
+
+    LIGHT = "LIGHT "
+    USUAL = ""
+    HEAVY = "HEAVY "
+    INTERLEAVED = "INTERLEAVED "
+
+
 class Kernel(NamedTuple):
-    is_heavy: bool
+    effort: Effort
     is_vector: bool
     real: torch.dtype | None  # What its vectors hold, or None if it needs neither kind of float.
     depth: int  # Of its loops.
@@ -53,7 +63,7 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     first = group[0]
     if first.action == "routine":
         line = Line(first.action, first.code, first.dtype, (), None, 0)
-        kernel = Kernel(True, True, first.dtype, 4, (), (), (line,))
+        kernel = Kernel(Effort.HEAVY, True, first.dtype, 4, (), (), (line,))
         return Launch(
             kernel, first.shape, [(v, v.stride) for v in (*first.operands, *first.writes)]
         )
@@ -94,7 +104,9 @@ def _kernel(
     lanes = lanes_of(real or torch.float32, float32_lanes)
     long = [loop for loop in reversed(loops) if loop[0] >= lanes]
     is_special = real and not functions_in(lines[0].code).isdisjoint(WITH_VECTOR_FORM)
-    is_heavy = math.prod(shape) >= SMALLEST_FUSED and bool(len(lines) > 1 or is_special)
+    is_large = math.prod(shape) >= SMALLEST_FUSED
+    is_heavy = is_large and bool(len(lines) > 1 or is_special)
+    effort = Effort.HEAVY if is_heavy else Effort.USUAL if is_large else Effort.LIGHT
     if is_vector := bool(long and real):
         inner = min(long, key=lambda loop: sum(step not in (0, 1) for step in loop[1]))
         loops = [*(loop for loop in loops if loop is not inner), inner]
@@ -105,13 +117,13 @@ def _kernel(
     }
     steps = tuple(map(inner_steps.get, range(len(dtypes))))
     real = real if is_vector and real is not torch.bool else None
-    kernel = Kernel(is_heavy, is_vector, real, len(loops), dtypes, steps, lines)
+    kernel = Kernel(effort, is_vector, real, len(loops), dtypes, steps, lines)
     if is_heavy and is_vector and loops[-1][0] >= _FEWEST_STAGED * lanes:
         row_steps = loops[-2][1] if len(loops) > 1 else ()
         same = frozenset(view for view, step in zip(in_memory, row_steps) if not step)
         columns = {view for view in same if steps[view]}
         if any(line.action == "sum" and line.target in columns for line in lines):
             kernel = kernel._replace(same_in_rows=same)
-        kernel = kernel._replace(is_staged=True)
+        kernel = kernel._replace(is_staged=True, effort=Effort.INTERLEAVED)
     lengths, all_steps = zip(*loops)
     return kernel, lengths, list(zip(*all_steps))

@@ -32,9 +32,10 @@ def _version() -> bytes:
 def prelude(real: torch.dtype, float32_lanes: int) -> str:
     """The headers, for vectors of this dtype."""
     lanes = lanes_of(real, float32_lanes)
+    each_lane = ", ".join(f"f({lane})" for lane in range(lanes))
     return (
         f"#define IS_DOUBLE {real is torch.float64:d}\n#define LANES {lanes}\n"
-        f"#define LANE_NUMBERS {', '.join(map(str, range(lanes)))}\n{_text(*_HEADERS)}"
+        f"#define EACH_LANE(f) {each_lane}\n{_text(*_HEADERS)}"
     )
 
 

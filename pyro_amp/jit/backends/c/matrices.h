@@ -53,7 +53,7 @@ INLINE int product(const i64 *row, char *const *bases, int is_dot, int height, i
 
 /* `across_sum` of four vectors, in half the shuffles. Each fills a quarter of the result. */
 INLINE vec two_halves(vec a, vec b, int distance) {
-  const mask is_upper = ((mask){LANE_NUMBERS} & distance) != 0;
+  const mask is_upper = (LANE_NUMBERS & distance) != 0;
   return blend_vec(is_upper, b, a) + (vec)exchanged((mask)blend_vec(is_upper, a, b), distance);
 }
 INLINE vec four_sums(const vec *x) {

@@ -8,16 +8,19 @@
 
 typedef long long i64;
 #define INLINE static inline __attribute__((always_inline, unused))
-/* Only kernels with much work are worth more than -O1. Interleaving their long chains of
-   instructions, which GCC does not do for x86 unless asked, makes them a fifth faster. */
+/* How hard GCC works on a kernel, where not at -O1. -Og compiles in half the time, and adds a few
+   per cent to a short loop. Interleaving long chains of instructions, which GCC does not do for x86
+   unless asked, makes them a fifth faster. */
 #ifdef __clang__
 #define OPTIMIZED(...)
 #else
-#define OPTIMIZED(...) __attribute__((optimize(__VA_ARGS__, "schedule-insns", "sched-pressure", \
-  "wrapv", "no-strict-aliasing", "no-math-errno", "fp-contract=off")))
+#define OPTIMIZED(...) __attribute__(( \
+  optimize(__VA_ARGS__, "wrapv", "no-strict-aliasing", "no-math-errno", "fp-contract=off")))
 #endif
-#define HEAVY OPTIMIZED("O2", "tree-vectorize")
-#define INTERLEAVED OPTIMIZED("O1", "schedule-insns2") /* Stages gain nothing from -O2. */
+#define SCHEDULED "schedule-insns", "sched-pressure"
+#define LIGHT OPTIMIZED("Og")
+#define HEAVY OPTIMIZED("O2", "tree-vectorize", SCHEDULED)
+#define INTERLEAVED OPTIMIZED("O1", "schedule-insns2", SCHEDULED) /* Stages gain nothing from -O2. */
 #define UNROLLED _Pragma("GCC unroll 16")
 #define AHEAD 24 /* How many rows early a gather asks for memory. */
 #define INFINITE __builtin_inff()

@@ -21,7 +21,11 @@ typedef natural bits __attribute__((vector_size(BYTES)));
 #define BLOCK 64 /* The most vectors that a sum takes before it leaves its lanes. */
 #define STRIP 32 /* Vectors that go through a kernel's stages together. */
 #define PANEL 64 /* Rows whose columns are summed before the totals are stored. */
-#define EACH_LANE UNROLLED for (int lane = 0; lane < LANES; lane++)
+/* EACH_LANE(f) is `f(0), f(1)` and so on. A loop would be fast only if the compiler unrolled it. */
+#define ITSELF(lane) lane
+#define LANE_NUMBERS ((mask){EACH_LANE(ITSELF)})
+#define LOAD_LANE(lane) p[lane * step]
+#define STORE_LANE(lane) p[lane * step] = x[lane]
 /* A number or a vector, as a vector. Subtracting keeps the sign of a zero. */
 #define VEC(x) ((x) - (vec){0})
 
@@ -43,14 +47,13 @@ INLINE vec fused(vec a, vec b, vec c) {
 #define fused(a, b, c) ((a) * (b) + (c))
 #endif
 
-INLINE mask lanes_from(int first) { return (mask){LANE_NUMBERS} >= first; }
+INLINE mask lanes_from(int first) { return LANE_NUMBERS >= first; }
 INLINE mask exchanged(mask x, int distance) {
 #ifdef __clang__
-  mask y;
-  EACH_LANE y[lane] = x[lane ^ distance];
-  return y;
+#define NEIGHBOUR(lane) x[lane ^ distance]
+  return (mask){EACH_LANE(NEIGHBOUR)};
 #else
-  return __builtin_shuffle(x, (mask){LANE_NUMBERS} ^ distance);
+  return __builtin_shuffle(x, LANE_NUMBERS ^ distance);
 #endif
 }
 INLINE mask blend_mask(mask c, mask a, mask b) { return (c & a) | (~c & b); }
@@ -67,14 +70,11 @@ INLINE vec smaller(vec a, vec b) { return blend_vec((a < b) | (a != a), a, b); }
 INLINE vec load_same_real(const real *p, i64 step) { return VEC(*p); }
 INLINE vec load_next_real(const real *p, i64 step) { return *(const unaligned *)p; }
 INLINE void store_next_real(real *p, i64 step, vec x) { *(unaligned *)p = x; }
-INLINE vec load_strided_real(const real *p, i64 step) {
-  vec x;
-  EACH_LANE x[lane] = p[lane * step];
-  return x;
-}
-INLINE void store_strided_real(real *p, i64 step, vec x) { EACH_LANE p[lane * step] = x[lane]; }
+INLINE vec load_strided_real(const real *p, i64 step) { return (vec){EACH_LANE(LOAD_LANE)}; }
+INLINE void store_strided_real(real *p, i64 step, vec x) { EACH_LANE(STORE_LANE); }
 #if !IS_DOUBLE /* Long sums of floats are kept in doubles. */
-INLINE void add_strided_double(double *p, i64 step, vec x) { EACH_LANE p[lane * step] += x[lane]; }
+#define ADD_LANE(lane) p[lane * step] += x[lane]
+INLINE void add_strided_double(double *p, i64 step, vec x) { EACH_LANE(ADD_LANE); }
 INLINE void add_next_double(double *p, i64 step, vec x) {
   typedef double wide __attribute__((vector_size(BYTES), aligned(8)));
   union { double __attribute__((vector_size(2 * BYTES))) all; wide halves[2]; } parts;
@@ -84,29 +84,25 @@ INLINE void add_next_double(double *p, i64 step, vec x) {
 }
 #endif
 INLINE mask load_same_bool(const _Bool *p, i64 step) { return (mask){0} - (whole)*p; }
-INLINE mask load_strided_bool(const _Bool *p, i64 step) {
-  mask x;
-  EACH_LANE x[lane] = p[lane * step];
-  return -x;
-}
-INLINE void store_strided_bool(_Bool *p, i64 step, mask x) { EACH_LANE p[lane * step] = x[lane]; }
+INLINE mask load_strided_bool(const _Bool *p, i64 step) { return -(mask){EACH_LANE(LOAD_LANE)}; }
+INLINE void store_strided_bool(_Bool *p, i64 step, mask x) { EACH_LANE(STORE_LANE); }
 #if LANES < 4
 #define load_next_bool load_strided_bool
 #define store_next_bool store_strided_bool
 #else
 /* Four booleans at a time, as the bytes of a little-endian word. */
 typedef int word __attribute__((aligned(1)));
-#define OWN_BYTE (((mask){0} + 1) << 8 * ((mask){LANE_NUMBERS} & 3))
+#define OWN_BYTE (((mask){0} + 1) << 8 * (LANE_NUMBERS & 3))
+#define LOAD_WORD(lane) ((const word *)p)[lane / 4]
+#define STORE_WORD(lane) lane % 4 ? 0 : (((word *)p)[lane / 4] = x[lane])
 INLINE mask load_next_bool(const _Bool *p, i64 step) {
-  mask x;
-  EACH_LANE x[lane] = ((const word *)p)[lane / 4];
-  return (x & OWN_BYTE) != 0;
+  return ((mask){EACH_LANE(LOAD_WORD)} & OWN_BYTE) != 0;
 }
 INLINE void store_next_bool(_Bool *p, i64 step, mask x) {
   x &= OWN_BYTE;
   x |= exchanged(x, 1);
   x |= exchanged(x, 2);
-  UNROLLED for (int lane = 0; lane < LANES; lane += 4) *(word *)(p + lane) = x[lane];
+  EACH_LANE(STORE_WORD);
 }
 #endif
 
@@ -143,7 +139,8 @@ INLINE vec sqrt_v(vec x) {
 #if defined __AVX512F__ || (defined __AVX__ && BYTES <= 32)
   __asm__(BY_TYPE("vsqrtps %1, %0", "vsqrtpd %1, %0") : "=v"(x) : "v"(x));
 #else
-  EACH_LANE x[lane] = BY_TYPE(sqrt_f, sqrt_d)(x[lane]);
+#define ROOT(lane) BY_TYPE(sqrt_f, sqrt_d)(x[lane])
+  x = (vec){EACH_LANE(ROOT)};
 #endif
   return x;
 }
