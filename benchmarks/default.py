@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -52,8 +53,8 @@ def _own_loop(name: str, is_ours: bool, steps: int) -> list[float]:
     return [(svi.step(*args), cpu_seconds() - start)[1] for _ in range(steps)]
 
 
-def _in_a_new_process(cache: str, *arguments: object) -> list[float]:
-    command = [sys.executable, "-m", __spec__.name, json.dumps(arguments)]
+def _in_a_new_process(cache: str, function: Callable, *arguments: object) -> list[float]:
+    command = [sys.executable, "-m", __spec__.name, function.__name__, json.dumps(arguments)]
     environment = {**os.environ, "PYRO_AMP_CACHE_DIR": cache}
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -63,8 +64,9 @@ def _in_turns(name: str, steps: int) -> list[list[float]]:
     rounds, is_small = [], steps == FIT_STEPS or name.startswith("printing")
     for _ in range(7 if is_small else 1):
         with tempfile.TemporaryDirectory() as cache:
-            stock = _in_a_new_process(cache, name, False, min(steps, STOCK_STEPS[is_small]))
-            rounds.append([stock, *(_in_a_new_process(cache, name, True, steps) for _ in range(2))])
+            run = partial(_in_a_new_process, cache, _own_loop, name)
+            stock = run(False, min(steps, STOCK_STEPS[is_small]))
+            rounds.append([stock, run(True, steps), run(True, steps)])
     return [list(map(statistics.median, zip(*runs))) for runs in zip(*rounds)]
 
 
@@ -122,23 +124,26 @@ def _small_fit(is_ours: bool, steps: int) -> float:
     return cpu_seconds() - start
 
 
+def _twenty_fits() -> list[float]:
+    """The mean seconds of stock's and of ours, taken in turns."""
+    torch.set_num_threads(1)
+    _small_fit(False, 1)  # Pyro's first step imports much of torch, which would flatter us.
+    rounds = [(_small_fit(False, 1000), _small_fit(True, 1000)) for _ in range(20)]
+    return list(map(statistics.mean, zip(*rounds)))
+
+
 def many_fits() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as cache:
+        for label in "empty cache", "warm cache":
+            stock, ours = _in_a_new_process(cache, _twenty_fits)
+            rows.append([label, duration(stock), duration(ours), f"{stock / ours:.1f}x"])
+    title = "Twenty 1,000-step fits of `eight_schools`, each with new objects, in a new process"
+    table(title, ["", "stock", "ours", "gain"], rows)
     with threads(1):
-        _small_fit(False, 1)
-        ours, stock = [], []
-        for _ in range(4):
-            ours += [_small_fit(True, 1000) for _ in range(5)]
-            stock.append(_small_fit(False, 1000))
         lengths = (10, 30, 100, 300, 800, 1000, 3000)
-        rounds = [[_small_fit(True, steps) for steps in lengths] for _ in range(9)]
+        rounds = [[_small_fit(True, steps) for steps in lengths] for _ in range(15)]
         times = list(map(statistics.median, zip(*rounds)))
-    gain = f"{statistics.mean(stock) / statistics.mean(ours):.1f}x"
-    row = [duration(statistics.mean(stock)), duration(statistics.mean(ours)), gain]
-    table(
-        "Twenty 1,000-step fits of `eight_schools`, each with new objects",
-        ["stock", "ours", "gain"],
-        [row],
-    )
     table("One such fit, by its steps", list(map(str, lengths)), [list(map(duration, times))])
 
 
@@ -207,4 +212,4 @@ def inside_fit() -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_own_loop(*json.loads(sys.argv[1]))))
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))

@@ -195,6 +195,12 @@ def schema(operator: Any) -> Any:
     return operator._schema
 
 
+@cache
+def tags(operator: Any) -> frozenset[str]:
+    """The names of an operator's `torch.Tag`s, which are much quicker to search than those."""
+    return frozenset(tag.name for tag in operator.tags)
+
+
 def operator_kernel(operator: Any) -> Callable:
     """Calls an operator without a Python frame in between."""
     return operator._op

@@ -14,7 +14,7 @@ from pyro_amp.jit.refusal import Refusal
 
 Mode = bool | Literal["auto", "strict"]
 # Eager calls before the first recording. Packages try many seeds for a step or two each.
-FIRST_WAIT = {"strict": 0, True: 2, "auto": 5}
+FIRST_WAIT = 2
 _RUNS_TO_PAY = 24  # About so many compiled runs save what one recording costs.
 _WAIT_GROWTH = 16  # For each recording beyond the first that has not paid.
 _MOST_UNPAID_IF_STRICT = 12
@@ -65,7 +65,7 @@ class Account:
         if mode == "strict":
             return math.inf if self.unpaid > _MOST_UNPAID_IF_STRICT else 0
         growth = _WAIT_GROWTH ** max(self.unpaid - 1, 0)
-        return max(self.least_wait, FIRST_WAIT[mode] * growth)
+        return max(self.least_wait, FIRST_WAIT * growth)
 
     @property
     def has_paid(self) -> bool:

@@ -13,7 +13,7 @@ from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(slots=True, repr=False)  # Never changed, but frozen ones are slow to make.
 class Value:
     """A tensor in the graph.
 
@@ -56,7 +56,7 @@ class Operation(NamedTuple):
 
     @property
     def operands(self) -> list[Value]:
-        return find(Value, (self.args, *self.kwargs.values()))
+        return find(Value, (*self.args, *self.kwargs.values()) if self.kwargs else self.args)
 
     @property
     def results(self) -> list[Value]:

@@ -6,9 +6,10 @@ small model's whole step. Only numbered names and the `repr` of keys enter their
 
 from collections.abc import Callable, Hashable, Iterator, Sized
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
-from types import MethodType
+from types import CodeType, FunctionType, MethodType
 
 import numpy as np
 import torch
@@ -25,6 +26,13 @@ from pyro_amp.jit.state.changes import same_contents
 from pyro_amp.jit.state.libraries import LibraryState
 from pyro_amp.jit.state.links import FIELD, ITEM, MISSING, PLAIN, Link, fields_of, same_value
 from pyro_amp.jit.state.snapshot import referents
+
+
+@lru_cache(maxsize=32)  # New objects of the same kinds give the same source.
+def _code_of(source: str) -> CodeType:
+    namespace: dict[str, FunctionType] = {}
+    exec(compile(source, "<pyro_amp guard>", "exec"), namespace)
+    return namespace["guard"].__code__
 
 
 class _Source:
@@ -75,8 +83,8 @@ class _Source:
     def finish(self, parameter: str, result: str) -> Callable:
         body = "\n        ".join([*self._lines, f"return {result}"])
         source = f"def guard({parameter}):\n    try:\n        {body}\n    except Exception:\n"
-        exec(compile(source + "        return None", "<pyro_amp guard>", "exec"), self._namespace)
-        return self._namespace.pop("guard")
+        # A copy, since Python tunes each code object to the globals that it last ran with.
+        return FunctionType(_code_of(source + "        return None").replace(), self._namespace)
 
 
 def _write_arithmetic(arithmetic: Arithmetic, terms: list[Term]) -> Callable[[list], list | None]:

@@ -131,7 +131,7 @@ class _OperatorLog(upstream.DispatchMode):
             if upstream.may_write(func):
                 written = _dense(upstream.written_arguments(func, args, kwargs))
                 self._sandbox.save(t for t in written if _address(t) not in self._made_here)
-            if draws := torch.Tag.nondeterministic_seeded in func.tags:
+            if draws := "nondeterministic_seeded" in upstream.tags(func):
                 self.follow_random_state()
             result = func(*args, **kwargs)
             if draws:

@@ -60,9 +60,11 @@ class _Renaming:
         return self._values.get(value.index, value)
 
     def operation(self, op: Operation) -> Operation:
-        args, result = map_leaves(Value, self, (op.args, op.result))
+        if self._memories.keys().isdisjoint([v.memory for v in op.operands + op.results]):
+            return op
+        args, result = map_leaves(Value, self, op.args), map_leaves(Value, self, op.result)
         kwargs = {key: map_leaves(Value, self, item) for key, item in op.kwargs.items()}
-        return op._replace(args=args, kwargs=kwargs, result=result)
+        return Operation(op.func, args, kwargs, result, op.writes, op.is_random)
 
 
 def _changes_nothing(op: Operation) -> bool:

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from pyro_amp._internal._upstream import CAN_WATCH_OPERATORS
+from pyro_amp._internal.garbage import gc_paused
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import budget, structure
 from pyro_amp.jit.budget import Account, Budget
@@ -88,6 +89,7 @@ class Programs(Generic[Result]):
         account.waited = 0 if has_made_parameters else account.waited + 1
         return Finished(result)
 
+    @gc_paused()
     def _record_again(self, args: tuple, account: Account) -> Program | Finished[Result] | None:
         """After a resume: the program for this call, if the unbroken run would have had it."""
         account.tries_to_restore -= 1
@@ -103,6 +105,7 @@ class Programs(Generic[Result]):
         account.waited += 1
         return Finished(call.result)
 
+    @gc_paused()
     def record_now(self, args: tuple) -> None:
         """Try, for a caller that knows it to pay. That costs one call, whose result is dropped."""
         if refusal := self._obstacle_to_recording(args):
@@ -123,6 +126,7 @@ class Programs(Generic[Result]):
         values = structure.first_leaves((args, *self._host.tables()))
         return _ON_A_GPU if any(isinstance(v, Tensor) and not v.is_cpu for v in values) else None
 
+    @gc_paused()
     def _observe(self, args: tuple, account: Account) -> Program | Finished[Result]:
         """Make the call under observation, and if it is understood, record it."""
         reporter, mode = self._reporter, self._reporter.mode
@@ -136,7 +140,7 @@ class Programs(Generic[Result]):
                 return program
         elif call.is_setting_up and not account.least_wait:
             reporter.reason = "the step was still making its parameters or state"
-            account.waited, account.least_wait = 0, budget.FIRST_WAIT[mode]
+            account.waited, account.least_wait = 0, budget.FIRST_WAIT
         elif wait == math.inf and not call.refusal:
             reporter.is_understood = True
             account.note_refusal(budget.GAINS_LITTLE, was_recorded=True)

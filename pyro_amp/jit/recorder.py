@@ -73,10 +73,6 @@ class Recorder(upstream.DispatchMode):
                 "Set the seed once, before training, and give threads generators of their own.",
             )
 
-    def has_seen(self, tensor: Tensor) -> bool:
-        known = self._values.get(id(tensor))
-        return known is not None and known[0]() is tensor
-
     def is_literal(self, tensor: Tensor) -> bool:
         """Whether it is the same in every run."""
         return self.value(tensor).memory in self._literal
@@ -88,8 +84,8 @@ class Recorder(upstream.DispatchMode):
         self._values[id(tensor)] = weakref.ref(tensor), value
 
     def value(self, tensor: Tensor) -> Value:
-        if self.has_seen(tensor):
-            return self._values[id(tensor)][1]
+        if (known := self._values.get(id(tensor))) is not None and known[0]() is tensor:
+            return known[1]
         self._check_plain(tensor)
         if (owner := self._made_here.get(tensor.untyped_storage())) is not None:
             view = self._name(tensor, owner.memory)  # Made unseen, as by `nn.Parameter(x)`.
@@ -179,7 +175,7 @@ class Recorder(upstream.DispatchMode):
         if func is aten.detach.default:
             self.alias(result := func(*args), self.value(args[0]))
             return result
-        if torch.Tag.data_dependent_output in func.tags:
+        if "data_dependent_output" in upstream.tags(func):
             return self._tell_python(func, args, kwargs)
         if func is upstream.check_linalg_errors:
             has_failed = self._record(aten.any.default, (args[0],), {})
@@ -209,7 +205,7 @@ class Recorder(upstream.DispatchMode):
                 args = args[0], indices, *args[2:]
         elif func is upstream.pack_sequences:
             args = args[0], self.pin(args[1]), *args[2:]
-        elif torch.Tag.dynamic_output_shape in func.tags and "output_size" not in kwargs:
+        elif "dynamic_output_shape" in upstream.tags(func) and "output_size" not in kwargs:
             args = self.pin(args[0]), *args[1:]
         return self._record(func, args, kwargs)
 
@@ -226,25 +222,32 @@ class Recorder(upstream.DispatchMode):
 
     def _record(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
         """Call an operator, and add it to the graph."""
-        operands = find(Tensor, (args, *kwargs.values()))
-        named_args = map_tensors(self.value, args)
-        named_kwargs = {key: map_tensors(self.value, item) for key, item in kwargs.items()}
+        read: set[int] = set()
+        # A result that is a view or is written to belongs to the first operand in that storage.
+        memories: dict[UntypedStorage, int] = {}
+
+        def name_operand(tensor: Tensor) -> Value:
+            value = self.value(tensor)
+            memories.setdefault(tensor.untyped_storage(), value.memory)
+            read.add(value.memory)
+            return value
+
+        named_args = map_tensors(name_operand, args)
+        named_kwargs = {key: map_tensors(name_operand, item) for key, item in kwargs.items()}
         noted = func
         writes = self._note_writes(func, args, kwargs)
-        if torch.Tag.inplace_view in func.tags:
+        if "inplace_view" in upstream.tags(func):
             name = func.overloadpacket.__name__.removesuffix("_")
             is_input = any(args[0] is tensor for tensor in self.tensors)
             if is_input or name not in ("squeeze", "unsqueeze", "t", "transpose", "as_strided"):
                 raise self.refuse(f"the step uses {func}", "Make a new tensor instead.")
             overload = "int" if name == "transpose" else upstream.schema(func).overload_name
             noted = getattr(getattr(aten, name), overload or "default")
-        # Reversed, since a result that is a view or is written to belongs to the first operand.
-        memories = {t.untyped_storage(): self.value(t).memory for t in reversed(operands)}
-        may_draw = torch.Tag.nondeterministic_seeded in func.tags
+        may_draw = "nondeterministic_seeded" in upstream.tags(func)
         if may_draw:
             self.follow_random_state()
         before = random_state.torch_state() if may_draw else {}
-        is_literal = not may_draw and all(map(self.is_literal, operands))
+        is_literal = not may_draw and read <= self._literal
         result = func(*args, **kwargs)
         is_random = may_draw and _has_drawn(func, before)
         if func in _LIKE:
@@ -277,7 +280,7 @@ class Recorder(upstream.DispatchMode):
         return value
 
     def _note_writes(self, func: OpOverload, args: tuple, kwargs: dict) -> frozenset[int]:
-        if not upstream.may_write(func) or torch.Tag.inplace_view in func.tags:
+        if not upstream.may_write(func) or "inplace_view" in upstream.tags(func):
             return frozenset()
         written = find(Tensor, upstream.written_arguments(func, args, kwargs))
         writes = frozenset(self.value(tensor).memory for tensor in written)

@@ -1,5 +1,6 @@
 """Recording waits until it is likely to pay, and the default changes nothing that a user sees."""
 
+import gc
 import warnings
 
 import pyro
@@ -215,6 +216,35 @@ def test_cancellation_is_not_taken_for_a_fault_of_the_back_end(c_backend):
     svi = SVI(student, no_guide, optim.Adam({"lr": 1e-4}), elbo := AmpTraceELBO(compile="strict"))
     svi.fit(1100, (torch.arange(5000.0) % 7,), progress=False)
     assert elbo.compile_status.backend == "c"
+
+
+@pytest.mark.parametrize("extreme", [torch.amax, torch.amin, torch.max, torch.min, torch.median])
+def test_cancellation_is_told_apart_behind_a_maximum(c_backend, extreme):
+    def shifted(y):  # As in a log-sum-exp that is written out.
+        terms = dist.StudentT(pyro.param("df", torch.tensor(1.0)) * 1e5).log_prob(y)
+        pyro.factor("y", (terms - extreme(terms)).sum() + len(y) * extreme(terms).detach() / 2)
+        pyro.factor("again", terms.sum())
+
+    svi = SVI(shifted, no_guide, optim.Adam({"lr": 1e-4}), elbo := AmpTraceELBO(compile="strict"))
+    svi.fit(1100, (torch.arange(5000.0) % 7,), progress=False)
+    assert elbo.compile_status.backend == "c"
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_recording_pauses_the_garbage_collector_and_leaves_it_as_it_was(monkeypatch, is_enabled):
+    def record(*args):
+        during.append(gc.isenabled())
+        return original(*args)
+
+    original, during = capture.record, []
+    monkeypatch.setattr(capture, "record", record)
+    svi = SVI(model, guide, optim.Adam({}), AmpTraceELBO())
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        svi.fit(20, (torch.randn(8),), progress=False)
+        assert during == [False] and gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_graphs_for_outcomes_that_never_return_are_dropped(monkeypatch):

@@ -31,6 +31,19 @@ def test_values_gradients_and_noise(backend):
     assert jit.reporter.status.compiled and jit.reporter.status.compilations == 1
 
 
+def test_guards_of_equal_source_each_watch_their_own_state(no_inductor):
+    def scaling(state):
+        return lambda x: x * state["factor"]
+
+    states = [{"factor": 2}, {"factor": 3}]
+    jits = [Jit(scaling(state), mode="strict") for state in states]
+    assert [jit(torch.ones(())) for jit in jits] == [2, 3]
+    states[0]["factor"] = 3
+    assert [jit(torch.ones(())) for jit in jits] == [3, 3]
+    states[1]["factor"] = 2
+    assert [jit(torch.ones(())) for jit in jits] == [3, 2]
+
+
 def test_the_python_does_not_run_again(no_inductor):
     def function(x):
         return x.exp()

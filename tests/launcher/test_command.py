@@ -91,7 +91,7 @@ def test_a_shell_command_and_the_quiet_flag(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = 'theirs ran too'")
     words = "-m", "pyro_amp", "-q", "env", sys.executable, "train.py"
     found = python(tmp_path, *words, first=str(tmp_path))
-    assert "14 of 20 steps" in found.stdout and "theirs ran too" in found.stdout
+    assert "17 of 20 steps" in found.stdout and "theirs ran too" in found.stdout
     assert found.stderr == ""
 
 
@@ -121,4 +121,4 @@ def test_the_notebook_extension(tmp_path):
     pytest.importorskip("IPython")
     cell = f"%load_ext pyro_amp\n{TRAIN}\n%unload_ext pyro_amp\ntrain(20)"
     found = python(tmp_path, "-m", "IPython", "-c", cell, IPYTHONDIR=os.fspath(tmp_path))
-    assert "14 of 20 steps compiled" in found.stderr
+    assert "17 of 20 steps compiled" in found.stderr

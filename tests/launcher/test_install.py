@@ -251,7 +251,7 @@ def test_a_counter_named_like_a_builtin_does_not_cost_the_step_its_graph():
         svi = SVI(trainer.model, guide, sgd(), Trace_ELBO())
         for trainer.iter in range(STEPS):  # noqa: B020
             svi.step(DATA)
-    assert compiled_calls() == STEPS - 6
+    assert compiled_calls() == STEPS - 3
 
 
 def test_our_svi_can_load_and_evaluate_a_stock_elbo(tmp_path):
@@ -367,7 +367,7 @@ def test_many_short_fits_are_not_each_recorded():
     with pyro_amp.install():
         for _ in range(4):
             steps(SVI(model, guide, sgd(), Trace_ELBO()))
-        assert compiled_calls() == STEPS - 6
+        assert compiled_calls() == STEPS - 3
         steps(SVI(model, guide, sgd(), Trace_ELBO()), 50)
     assert compiled_calls() > 2 * STEPS
 
@@ -396,7 +396,13 @@ def test_the_report_has_the_cause_and_the_line():
 
 def test_verifying_changes_no_result_and_gives_the_difference(monkeypatch, c_backend):
     monkeypatch.setenv(report.VERIFY, "1")
-    assert_as_stock(lambda: steps(SVI(model, guide, sgd(), Trace_ELBO()), 40))
+    data = torch.linspace(-1, 3, 500)  # So many that C sums them in another order.
+
+    def program():
+        svi = SVI(model, guide, optim.Adam({"lr": 0.01}), Trace_ELBO())
+        return [svi.step(data) for _ in range(40)]
+
+    assert_as_stock(program)
     (tally,) = report.tallies.values()
     assert tally.comparisons == 4 and 0 < tally.loss_difference + tally.gradient_difference < 1e-5
     assert "largest relative difference" in report.lines()[0]
@@ -425,7 +431,7 @@ def test_the_notebook_extension_reports_when_it_is_unloaded(capsys):
     steps(svi)
     pyro_amp.unload_ipython_extension(None)
     steps(svi)
-    assert capsys.readouterr().err.startswith(f"pyro_amp: {__name__}.model: 6 of {STEPS} steps")
+    assert capsys.readouterr().err.startswith(f"pyro_amp: {__name__}.model: 9 of {STEPS} steps")
     assert not report.tallies
 
 

@@ -40,6 +40,7 @@ _REFLECTOR_IDS = frozenset(map(id, (*_REFLECTORS, dataclasses.replace)))
 _REFLECTING_NAMES = frozenset({"__dict__", "__getattribute__"})
 _ARRAY_LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_OUR_COMPILER = "pyro_amp.jit."  # Its modes are called for each operation, and are of no interest.
 Tracer = Callable[[FrameType, str, Any], "Tracer | None"]
 
 
@@ -84,6 +85,7 @@ class Observer:
         # The value of each link, and the contents of each container, before the call changed them.
         self.first_values: dict[Hashable, tuple[Link, object]] = {}
         self.first_contents: dict[int, Copied] = {}
+        self._trusted_methods: set[int] = set()
         self._kept_closures: set[int] = set()
         self._is_importing = self._has_seen_instructions = False
 
@@ -121,7 +123,7 @@ class Observer:
         code = frame.f_code
         if self.unknown or self._is_importing:
             return None
-        if id(code) not in self.trusted_code:
+        if (key := id(code)) not in self.trusted_code:
             if code.co_name == "<module>":  # A lazy import, which the next call will not make.
                 self._is_importing = self.has_imported = True
                 frame.f_trace_lines = False
@@ -129,8 +131,10 @@ class Observer:
             module = frame.f_globals.get("__name__") or ""
             if not (trust.is_trusted(module) or module.startswith("namedtuple_")):
                 return self._watch(frame, module)
-            self.trusted_code[id(code)] = code, frame.f_globals
-        if code.co_varnames[:1] == ("self",):
+            self.trusted_code[key] = code, frame.f_globals
+            if code.co_varnames[:1] == ("self",) and not module.startswith(_OUR_COMPILER):
+                self._trusted_methods.add(key)
+        if key in self._trusted_methods:
             self.trusted_receivers.add(type(receiver := frame.f_locals.get("self")))
             if code.co_name == "__call__" and not trust.is_trusted_class(type(receiver)):
                 # A base class may give it passing attributes before the user's methods see it.

@@ -1,17 +1,14 @@
 """The lasting Python state that one observed run may have read, as it was before that run."""
 
-import builtins
-import dis
 import functools
 import gc
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from enum import IntEnum
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -39,9 +36,9 @@ from pyro_amp.jit.state.links import (
     same_value,
 )
 from pyro_amp.jit.state.observer import CONTAINERS, Copied, Observer, functions_of, unknown_use
+from pyro_amp.jit.state.vocabulary import vocabulary_of
 
 _MOST_LINKS, _FEW_ITEMS = 200_000, 32
-_BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_")
 # These show what they hold to the garbage collector alone.
 _WINDOWS: tuple[type, ...] = (
     type(functools.cache(len)),
@@ -97,18 +94,8 @@ class Snapshot:
         self.reads_opaque = False
         self._observer, self._ignored = observer, ignored
         self._labels: dict[int, str] = {}
-        self._library_names: set[str] = set()
-        self._names_by_class: dict[str, set[str]] = defaultdict(set)
-        self._spelled_out: set[object] = set()  # Names in strings, and functions' own.
-        for code in observer.watched_code.values():
-            self._spelled_out.update((c for c in code.co_consts if type(c) is str), [code.co_name])
-        for code, _ in observer.trusted_code.values():
-            strings = [constant for constant in code.co_consts if isinstance(constant, str)]
-            self._spelled_out.update(strings, [code.co_name])
-            names = [*code.co_names, *strings]
-            self._library_names.update(names)
-            self._names_by_class[code.co_qualname.partition(".")[0]].update(names)
-        self._library_names.update(code.co_name for code in observer.watched_code.values())
+        trusted = tuple(code for code, _ in observer.trusted_code.values())
+        self._vocabulary = vocabulary_of(trusted, tuple(observer.watched_code.values()))
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
         for value in arguments:
@@ -121,8 +108,7 @@ class Snapshot:
         self._walk()
         self.touched = set(observer.seen)
         self.lines = observer.handed_on | observer.lines
-        del self._observer, self._library_names, self._names_by_class, self._pending
-        del self._spelled_out
+        del self._observer, self._vocabulary, self._pending
 
     def _walk(self) -> None:
         observer, depths = self._observer, self._depths
@@ -285,29 +271,16 @@ class Snapshot:
             return None
         if classes[0] is SimpleNamespace:  # Its `==` and `repr` read every field, in C.
             return Depth.NAMED
-        if name not in self._library_names or name in ("__dict__", "__weakref__"):
+        if not self._vocabulary.has_attribute(name) or name in ("__dict__", "__weakref__"):
             return None
-        if name in _BUILTIN_NAMES:  # `iter(x)` does not read `self.iter`.
-            codes = [code for code, _ in observer.trusted_code.values() if name in code.co_names]
-            codes += [code for code in observer.watched_code.values() if name in code.co_names]
-            if name not in self._spelled_out and not any(name in _attributes(c) for c in codes):
-                return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
-        is_its_own = any(name in self._names_by_class.get(kind.__name__, ()) for kind in classes)
-        is_shared = is_users
-        return Depth.BY_LIBRARY if is_its_own or name[0] == "_" or not is_shared else Depth.NAMED
+        is_its_own = self._vocabulary.is_named_by(name, classes)
+        return Depth.BY_LIBRARY if is_its_own or name[0] == "_" or not is_users else Depth.NAMED
 
     def changed_links(self) -> list[tuple[Link, object, object]]:
         """Each with its old and its present value."""
         found = [(link, old, link.read()) for link, old in self.links.values()]
         return [entry for entry in found if not same_value(*entry[1:])]
-
-
-@functools.lru_cache(maxsize=4096)
-def _attributes(code: CodeType) -> frozenset[str]:
-    """The names that this code has other than as those of globals."""
-    named = (op for op in dis.get_instructions(code) if op.opcode in dis.hasname)
-    return frozenset(op.argval for op in named if op.opname != "LOAD_GLOBAL")
 
 
 def _is_library_code(value: object) -> bool:

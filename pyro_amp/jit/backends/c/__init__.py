@@ -8,6 +8,7 @@ from itertools import chain
 
 import torch
 
+from pyro_amp._internal.garbage import gc_paused
 from pyro_amp.jit.backends import costs
 from pyro_amp.jit.backends.base import Backend, Executable
 from pyro_amp.jit.backends.c import library, linker
@@ -23,20 +24,21 @@ from pyro_amp.jit.refusal import Refusal
 # loops of its own, for each operation, and for each one in a fused loop.
 _START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.2, 0.25, 8e-5, 4e-3
 _UNNOTICED = 0.25  # Seconds that need not be earned first.
-_FEWEST_RUNS = 8
+_FEWEST_RUNS = 4  # A graph that never returns must not start the compiler.
 
 
 def _compile(graph: Graph) -> Executable:
-    if cause := obstacle(graph):
-        raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
     lanes, compiler = library.instructions()[0], (os.environ.get("CC"), os.environ.get("PATH"))
     return CExecutable(graph, *_linked(graph, lanes, torch.get_num_threads(), compiler))
 
 
 @lru_cache(maxsize=16)  # Many small fits have equal graphs.
+@gc_paused()
 def _linked(
     graph: Graph, lanes: int, threads: int, compiler: tuple
 ) -> tuple[CProgram, ctypes.CDLL]:
+    if cause := obstacle(graph):
+        raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
     program = CProgram(graph, lanes, threads)
     kernels, driver = linker.link(list(program.kernels), lanes)
     program.link(kernels)
@@ -53,6 +55,7 @@ def needs_own_loops(graph: Graph) -> bool:
     return any(value.size >= SMALLEST_FUSED for value in chain(values, checked))
 
 
+@lru_cache(maxsize=16)
 def _break_even(graph: Graph) -> float:
     """After how many runs the time saved against eager calls covers the worst case of compiling."""
     if obstacle(graph):
