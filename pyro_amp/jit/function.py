@@ -49,7 +49,7 @@ class Jit(Generic[Result]):
         first_wait: int = 0,
     ) -> None:
         self.reporter = Reporter(mode)
-        self.tiers = Tiers(self.reporter.warn_once)
+        self.tiers = Tiers(self.reporter.refuse_backend)
         self._function, self._eager, self._host = function, eager or function, host
         self._programs = Programs(
             function, self.run_eagerly, host, self.tiers, self.reporter, must_be_finite, first_wait

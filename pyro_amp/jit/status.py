@@ -47,6 +47,7 @@ class Reporter:
         self.mode = mode
         self.reason: str | None = "no step has run yet"  # Why the last call was not compiled.
         self.backend: str | None = None  # That of the last call that was.
+        self.backend_failure: str | None = None  # Why a faster one was last given up.
         self.is_understood: bool | None = None
         self.digests: set[str] = set()
         self.warned: set[str] = set()
@@ -69,6 +70,11 @@ class Reporter:
         if self.mode == "strict" and self.may_raise:
             raise CompileError(f"The step cannot be compiled: {refusal}") from refusal.__cause__
         self.warn_once(f"Running uncompiled, which is slower: {refusal}")
+
+    def refuse_backend(self, refusal: Refusal) -> None:
+        """Report why a graph goes on with a slower back end."""
+        self.backend_failure = str(refusal)
+        self.warn_once(f"Using a slower back end: {refusal}")
 
     def warn_once(self, message: str) -> None:
         """The default says nothing, as nobody asked it to compile."""

@@ -69,13 +69,13 @@ class Tier:
 
 
 class Tiers:
-    """The tiers of one function's graphs. `warn` is told when a back end fails."""
+    """The tiers of one function's graphs. `on_failure` is told when a back end fails."""
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
+    def __init__(self, on_failure: Callable[[Refusal], None]) -> None:
         self.calls = 0
         self.is_auto = False  # The default uses no Inductor, prints nothing, and ignores `expect`.
         self._expected_calls = 0  # What `calls` will reach, if that has been announced.
-        self._warn = warn
+        self._on_failure = on_failure
         self._counts: dict[str, Counts] = {}  # By digest, as are the tiers.
         self._tiers: WeakValueDictionary[str, Tier] = WeakValueDictionary()
 
@@ -149,7 +149,7 @@ class Tiers:
                     tier.not_before[backend] = 4 * tier.counts.runs + _RUNS_BEFORE_RETRY
                 else:
                     del tier.break_evens[backend]
-                self._warn(f"Using a slower back end: {refusal}")
+                self._on_failure(refusal)
                 self.review(tier)
             else:
                 tier.ready[key] = Code(graph, executable)

@@ -24,6 +24,7 @@ class Tally:
     calls: int = 0
     compiled: int = 0
     backends: Counter[str | None] = field(default_factory=Counter)
+    backend_failure: str | None = None
     reason: str | None = None  # Why the last of the others was not.
     comparisons: int = 0
     loss_difference: float = 0.0  # The largest, as a share of stock's. So is the next.
@@ -44,6 +45,8 @@ class Tally:
         text = f"{self.compiled} of {self.calls} {unit} compiled"
         for backend, count in self.backends.most_common(1):
             text += f", {'' if count == self.compiled else 'mostly '}on the {backend} back end"
+            if backend == "replay" and self.backend_failure:
+                text += f", because {self.backend_failure.removesuffix('.')}"
         if self.comparisons:
             text += (
                 f". Comparisons with stock Pyro: {self.comparisons}. The largest relative "

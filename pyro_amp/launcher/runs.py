@@ -60,6 +60,7 @@ class Run(Attachment, ABC):
             tally.compiled += 1
             tally.run_compiled += 1
             tally.backends[reporter.backend] += 1
+            tally.backend_failure = reporter.backend_failure or tally.backend_failure
         elif tally.reason is None or reason != budget.TOO_EARLY:
             tally.reason = reason
         self._was_finite = reason is None or _is_finite(loss)

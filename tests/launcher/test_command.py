@@ -84,6 +84,12 @@ def test_children_inherit_the_choice_and_each_reports(tmp_path):
     ]
 
 
+def test_the_report_names_a_missing_compiler(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    found = python(tmp_path, "-m", "pyro_amp", "train.py", CC="no-such-cc")
+    assert "on the replay back end, because the C compiler 'no-such-cc' was not" in found.stderr
+
+
 def test_a_shell_command_and_the_quiet_flag(tmp_path):
     (tmp_path / "train.py").write_text(
         f"import pyro_amp\n{TRAIN}\nprint(pyro_amp.launcher.report.lines(), sys.customized)"
