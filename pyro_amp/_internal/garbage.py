@@ -12,8 +12,8 @@ def gc_paused() -> Iterator[None]:
     Collections during it would count those as long-lived, and so bring on a full collection. With
     torch loaded, that takes as long as a hundred eager steps of a small model.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # If not, another thread may be about to enable it again.
+        gc.disable()
     try:
         yield
     finally:

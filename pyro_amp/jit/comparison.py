@@ -18,7 +18,7 @@ from pyro_amp.jit.recording import is_output
 from pyro_amp.jit.state.links import same_value
 
 # These give the same bits however they are computed. Any other operator may round differently.
-# A maximum must be among them, as its backward looks for the elements that equal it.
+# Extremes and medians must be listed, as their backward looks for the elements that equal them.
 _EXACT = frozenset(
     "_to_copy abs add amax amin aminmax cat ceil clamp clone div empty empty_strided floor full "
     "gather index index_select masked_fill max maximum median min minimum mul nanmedian neg "

@@ -40,7 +40,8 @@ _REFLECTOR_IDS = frozenset(map(id, (*_REFLECTORS, dataclasses.replace)))
 _REFLECTING_NAMES = frozenset({"__dict__", "__getattribute__"})
 _ARRAY_LAYOUT = frozenset({"shape", "ndim", "size", "dtype"})
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-_OUR_COMPILER = "pyro_amp.jit."  # Its modes are called for each operation, and are of no interest.
+# Its methods run for each operation, and looking up their `self` would only cost time.
+_OUR_COMPILER = "pyro_amp.jit."
 Tracer = Callable[[FrameType, str, Any], "Tracer | None"]
 
 
@@ -85,7 +86,7 @@ class Observer:
         # The value of each link, and the contents of each container, before the call changed them.
         self.first_values: dict[Hashable, tuple[Link, object]] = {}
         self.first_contents: dict[int, Copied] = {}
-        self._trusted_methods: set[int] = set()
+        self._trusted_methods: set[int] = set()  # The trusted code whose `self` is noted.
         self._kept_closures: set[int] = set()
         self._is_importing = self._has_seen_instructions = False
 
@@ -104,7 +105,8 @@ class Observer:
 
     def __enter__(self) -> Self:
         self._previous, self._collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # Finalisers are not part of the call.
+        if self._collects:
+            gc.disable()  # Finalisers are not part of the call.
         sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to hear of it beforehand.
         sys.settrace(self._on_call)
         return self

@@ -94,7 +94,7 @@ class Snapshot:
         self.reads_opaque = False
         self._observer, self._ignored = observer, ignored
         self._labels: dict[int, str] = {}
-        trusted = tuple(code for code, _ in observer.trusted_code.values())
+        trusted = tuple((code.co_qualname, code) for code, _ in observer.trusted_code.values())
         self._vocabulary = vocabulary_of(trusted, tuple(observer.watched_code.values()))
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
@@ -271,7 +271,7 @@ class Snapshot:
             return None
         if classes[0] is SimpleNamespace:  # Its `==` and `repr` read every field, in C.
             return Depth.NAMED
-        if not self._vocabulary.has_attribute(name) or name in ("__dict__", "__weakref__"):
+        if not self._vocabulary.may_have_read(name) or name in ("__dict__", "__weakref__"):
             return None
         # That torch's code says `.data` somewhere is no reason to compare the user's `self.data`.
         is_its_own = self._vocabulary.is_named_by(name, classes)

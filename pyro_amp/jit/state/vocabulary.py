@@ -10,19 +10,24 @@ _BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_")
 
 
 class Vocabulary:
-    """Of one call, given the code of the trusted and of the watched functions that ran."""
+    """Of one call, given the code of the trusted and of the watched functions that ran.
 
-    def __init__(self, trusted: tuple[CodeType, ...], watched: tuple[CodeType, ...]) -> None:
-        self._codes = *trusted, *watched
+    `trusted` has each one's qualified name too, since code of different classes can be equal.
+    """
+
+    def __init__(
+        self, trusted: tuple[tuple[str, CodeType], ...], watched: tuple[CodeType, ...]
+    ) -> None:
+        self._codes = *(code for _, code in trusted), *watched
         self._spelled_out = {name for code in self._codes for name in _spelled_out(code)}
         self._names = {code.co_name for code in watched}
         self._names_by_class: dict[str, set[str]] = defaultdict(set)
-        for code in trusted:
+        for qualified_name, code in trusted:
             names = [*code.co_names, *_strings(code)]
             self._names.update(names)
-            self._names_by_class[code.co_qualname.partition(".")[0]].update(names)
+            self._names_by_class[qualified_name.partition(".")[0]].update(names)
 
-    def has_attribute(self, name: str) -> bool:
+    def may_have_read(self, name: str) -> bool:
         """Whether a library may have asked some object for an attribute of this name."""
         if name not in self._names:
             return False

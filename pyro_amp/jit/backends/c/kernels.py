@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,12 +30,12 @@ class Line(NamedTuple):
 
 
 class Effort(Enum):
-    """How hard the compiler is to work on a kernel. Each is a macro in scalar.h."""
+    """How hard the compiler is to work on a kernel. Each name is a macro in scalar.h."""
 
-    LIGHT = "LIGHT "
-    USUAL = ""
-    HEAVY = "HEAVY "
-    INTERLEAVED = "INTERLEAVED "
+    LIGHT = auto()
+    USUAL = auto()
+    HEAVY = auto()
+    INTERLEAVED = auto()
 
 
 class Kernel(NamedTuple):

@@ -190,4 +190,4 @@ def function(kernel: Kernel) -> str:
         body = f"return {kernel.lines[0].code};"
     else:
         body = _Printer(kernel).source()
-    return f"{kernel.effort.value}int NAME(const i64 *row, char *const *bases) {{\n{body}\n}}"
+    return f"{kernel.effort.name} int NAME(const i64 *row, char *const *bases) {{\n{body}\n}}"

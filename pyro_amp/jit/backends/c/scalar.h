@@ -8,9 +8,9 @@
 
 typedef long long i64;
 #define INLINE static inline __attribute__((always_inline, unused))
-/* How hard GCC works on a kernel, where not at -O1. -Og compiles in half the time, and adds a few
-   per cent to a short loop. Interleaving long chains of instructions, which GCC does not do for x86
-   unless asked, makes them a fifth faster. */
+/* How hard GCC works on a kernel. -Og compiles in half the time of the usual -O1, and adds a few
+   per cent to a short loop. Heavy kernels run a fifth faster if their long chains of instructions
+   are interleaved, which GCC does not do for x86 unless asked. */
 #ifdef __clang__
 #define OPTIMIZED(...)
 #else
@@ -19,8 +19,9 @@ typedef long long i64;
 #endif
 #define SCHEDULED "schedule-insns", "sched-pressure"
 #define LIGHT OPTIMIZED("Og")
+#define USUAL
 #define HEAVY OPTIMIZED("O2", "tree-vectorize", SCHEDULED)
-#define INTERLEAVED OPTIMIZED("O1", "schedule-insns2", SCHEDULED) /* Stages gain nothing from -O2. */
+#define INTERLEAVED OPTIMIZED("O1", "schedule-insns2", SCHEDULED) /* Stages need no -O2. */
 #define UNROLLED _Pragma("GCC unroll 16")
 #define AHEAD 24 /* How many rows early a gather asks for memory. */
 #define INFINITE __builtin_inff()

@@ -21,7 +21,8 @@ typedef natural bits __attribute__((vector_size(BYTES)));
 #define BLOCK 64 /* The most vectors that a sum takes before it leaves its lanes. */
 #define STRIP 32 /* Vectors that go through a kernel's stages together. */
 #define PANEL 64 /* Rows whose columns are summed before the totals are stored. */
-/* EACH_LANE(f) is `f(0), f(1)` and so on. A loop would be fast only if the compiler unrolled it. */
+/* EACH_LANE(f) is `f(0), f(1)` and so on. A loop would be fast only if it were unrolled, which
+   -Og does not do. Each `f` uses the variables of the function that it is written for. */
 #define ITSELF(lane) lane
 #define LANE_NUMBERS ((mask){EACH_LANE(ITSELF)})
 #define LOAD_LANE(lane) p[lane * step]
@@ -94,7 +95,7 @@ INLINE void store_strided_bool(_Bool *p, i64 step, mask x) { EACH_LANE(STORE_LAN
 typedef int word __attribute__((aligned(1)));
 #define OWN_BYTE (((mask){0} + 1) << 8 * (LANE_NUMBERS & 3))
 #define LOAD_WORD(lane) ((const word *)p)[lane / 4]
-#define STORE_WORD(lane) lane % 4 ? 0 : (((word *)p)[lane / 4] = x[lane])
+#define STORE_WORD(lane) lane % 4 ? 0 : (((word *)p)[lane / 4] = x[lane]) /* Once each. */
 INLINE mask load_next_bool(const _Bool *p, i64 step) {
   return ((mask){EACH_LANE(LOAD_WORD)} & OWN_BYTE) != 0;
 }
