@@ -57,7 +57,6 @@ class Account:
     unpaid: float = 0.0  # Recordings, less what their runs have paid off.
     graphs: list[str] = field(default_factory=list)  # Digests.
     runs_counted: int = 0
-    tries_to_restore: int = 0  # A resumed run records those graphs again without waiting.
     refusal: Refusal | None = None
 
     def wait(self, mode: Mode) -> float:
@@ -70,7 +69,7 @@ class Account:
     @property
     def has_paid(self) -> bool:
         """Whether a graph is known to be worth recording, so that it needs no further wait."""
-        return bool(self.tries_to_restore or (self.graphs and self.unpaid < 1))
+        return bool(self.graphs) and self.unpaid < 1
 
     @property
     def reason_to_wait(self) -> str:
@@ -97,8 +96,8 @@ class Budget:
         self._runs_of = runs_of
         self._accounts: dict[str, Account] = {}
 
-    def account(self, args: tuple) -> Account:
-        account = self._accounts.setdefault(kind_of(args), Account())
+    def account(self, kind: str) -> Account:
+        account = self._accounts.setdefault(kind, Account())
         if len(self._accounts) > _MOST_KINDS:
             del self._accounts[next(iter(self._accounts))]
         runs = sum(map(self._runs_of, account.graphs))
@@ -112,12 +111,10 @@ class Budget:
             for kind, account in self._accounts.items()
         }
 
-    def load_state_dict(self, state: dict[str, dict], has_graph: Callable[[str], bool]) -> None:
+    def load_state_dict(self, state: dict[str, dict]) -> None:
         earlier, self._accounts = self._accounts, {}
         for kind, fields in state.items():
             account = self._accounts[kind] = Account(**fields)
-            # Two for each, as the first call after a load may still be setting up.
-            account.tries_to_restore = 2 * sum(not has_graph(digest) for digest in account.graphs)
             account.refusal = earlier[kind].refusal if kind in earlier else None
 
 

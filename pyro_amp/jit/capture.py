@@ -1,6 +1,6 @@
 """Making a `Program` from an observed call, and holding programs to their function."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from torch import Tensor
 
@@ -36,10 +36,13 @@ class Capturer:
         self._constant: set[Hashable] = set()
         self._can_pad = True
 
-    def capture(self, args: tuple, call: ObservedCall) -> Program:
+    def capture(
+        self, args: tuple, call: ObservedCall, varying: Collection[str] | None = None
+    ) -> Program:
         """Undo `call`, and give a program that does the same. A `Refusal` leaves it standing.
 
         The program must redo the call, or a resumed run would round unlike an unbroken one.
+        `varying` stands in for `self.varying`, to record a graph as it was recorded earlier.
         """
         snapshot, given = call.snapshot, structure.leaves("args", args)
         self.varying |= {
@@ -47,11 +50,12 @@ class Capturer:
             for link, old, _ in snapshot.changed_links()
             if is_number(old) and link.address in snapshot.used_by_user
         }
-        numbers: set[Hashable] = {p for p, v in given.items() if is_float(v) or p in self.varying}
+        varying = self.varying if varying is None else varying
+        numbers: set[Hashable] = {p for p, v in given.items() if is_float(v) or p in varying}
         numbers |= {
             address
             for address, (link, value) in snapshot.links.items()
-            if is_number(value) and not link.is_fixed and snapshot.label(link) in self.varying
+            if is_number(value) and not link.is_fixed and snapshot.label(link) in varying
         }
         numbers -= self._constant
         with call.after() as after:
@@ -62,6 +66,7 @@ class Capturer:
 
             program = self._most_general(attempt, numbers, call.operators.selects_by_mask)
             after.keep()
+        program.varying = tuple(sorted(varying))
         return program
 
     def _most_general(

@@ -74,7 +74,7 @@ class Jit(Generic[Result]):
         """
         if refusal := self._obstacle():
             return CallResult(self.run_eagerly(args, refusal))
-        for program in self._programs.recorded:
+        for program in self._programs.kept.recorded:
             if run := self._try(program, args, effect_for, most, upcoming):
                 return run
         found = self._programs.serve_miss(args)
@@ -102,7 +102,6 @@ class Jit(Generic[Result]):
         if inputs is None:
             return None
         if program.early_test and program.early_test.failures(inputs):
-            program.foreseen_misses += 1
             return None
         is_due = program.runs >= program.next_check
         if is_due and not self._programs.agrees_with_eager(program, args, inputs):
@@ -143,6 +142,7 @@ class Jit(Generic[Result]):
             return None
         done = len(run.losses) or 1
         program.runs += done
+        program.eager_calls_since_run = 0
         tier.counts.runs += done
         self.tiers.calls += done
         self.reporter.reason, self.reporter.backend = None, tier.backend.name
@@ -176,7 +176,7 @@ class Jit(Generic[Result]):
         return found or self._matching(args)
 
     def _matching(self, args: tuple) -> tuple[Program, list[Tensor]] | None:
-        for program in self._programs.recorded:
+        for program in self._programs.kept.recorded:
             if (inputs := program.inputs_for(args)) is not None:
                 return program, inputs
         return None

@@ -10,6 +10,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import structure
 from pyro_amp.jit.assumptions import EarlyTest, early_test
 from pyro_amp.jit.backends.base import run
+from pyro_amp.jit.budget import kind_of
 from pyro_amp.jit.effects import Effect, with_effect
 from pyro_amp.jit.guards import Guard
 from pyro_amp.jit.host import Host
@@ -18,9 +19,6 @@ from pyro_amp.jit.recording import Recording
 from pyro_amp.jit.state.libraries import LibraryState
 from pyro_amp.jit.state.links import same_value
 from pyro_amp.jit.tiers import Code, Tier
-
-_MISSES_PER_RUN = 8  # A program that is flagged more often costs more than it saves.
-_COST_IF_FORESEEN = 1 / 8  # Of a miss that the early test finds, against a flagged run.
 
 
 class Feed:
@@ -55,12 +53,16 @@ class Program:
         template: The function's result, with a `Slot` in place of each tensor that it computes.
         result: Fills that template from the graph's outputs.
         can_repeat: Whether it can run again and again with no Python in between.
+        numbers: The `repr` of each Python number that it was recorded with, by path or label.
+        varying: The names of those that were by then known to change.
+        eager_calls_since_run: How many calls of its `kind` no program has served since it last ran.
     """
 
     def __init__(
         self, args: tuple, recording: Recording, host: Host, libraries: LibraryState, tier: Tier
     ) -> None:
         self.graph, self.tier, snapshot = tier.graph, tier, recording.snapshot
+        self.kind, self.digest = kind_of(args), tier.graph.digest
         self._guard = Guard(args, recording, host, libraries)
         self.inputs_for = self._guard.inputs_for
         self.template, self.result = recording.result, _filler(recording.result)
@@ -77,10 +79,13 @@ class Program:
         ]
         given = structure.leaves("args", args)
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
+        named = {name: value for _, value, name in self._links} | self._numbers
+        self.numbers = {name: repr(value) for name, value in named.items()}
+        self.varying: tuple[str, ...] = ()
         self.effect: Effect | None = None  # The last that it ran with,
         self.effect_inputs: list[Tensor] = []  # and the inputs which that adds to the graph's.
         self.early_test: EarlyTest | None = None
-        self.runs = self.misses = self.foreseen_misses = 0
+        self.runs = self.misses = self.eager_calls_since_run = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
     def join(self, effect: Effect, inputs: list[Tensor]) -> None:
@@ -168,12 +173,6 @@ class Program:
         given = structure.leaves("args", args)
         paths = {p for p, old in self._numbers.items() if not same_value(old, given.get(p, old))}
         return paths | {name for link, old, name in self._links if not same_value(old, link.read())}
-
-    @property
-    def is_worth_trying(self) -> bool:
-        """Whether its runs still save more than its misses cost."""
-        cost = self.misses + self.foreseen_misses * _COST_IF_FORESEEN
-        return cost <= _MISSES_PER_RUN * (self.runs + 1)
 
     def note_miss(self, inputs: list[Tensor]) -> None:
         """Count a flagged run, and now and then look for a quick way to foresee the next."""

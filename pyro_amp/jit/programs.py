@@ -14,6 +14,7 @@ from pyro_amp.jit import budget, structure
 from pyro_amp.jit.budget import Account, Budget
 from pyro_amp.jit.capture import Capturer, is_finite
 from pyro_amp.jit.host import Host
+from pyro_amp.jit.kept import AwaitedProgram, KeptPrograms
 from pyro_amp.jit.observed_call import ObservedCall
 from pyro_amp.jit.program import Program
 from pyro_amp.jit.refusal import CompileError, Refusal
@@ -21,7 +22,6 @@ from pyro_amp.jit.status import SWITCH, Reporter, is_switched_off
 from pyro_amp.jit.tiers import Tiers
 
 Result = TypeVar("Result")
-MOST_PROGRAMS = 64
 # A check costs about two eager calls. The longest gaps keep that to a few per cent of the time.
 FIRST_CHECK, CHECK_GROWTH = 32, 32
 GAP_IF_SLOW, LONGEST_GAP, HEAVY_ELEMENTS = 1024, 16_384, 10_000
@@ -37,7 +37,7 @@ class Finished(NamedTuple, Generic[Result]):
 
 
 class Programs(Generic[Result]):
-    """`recorded` has them, the newest first.
+    """Records programs when that pays, and holds them in `kept`.
 
     Args:
         eager: Makes a call without a graph.
@@ -54,7 +54,7 @@ class Programs(Generic[Result]):
         must_be_finite: bool,
         first_wait: int,
     ) -> None:
-        self.recorded: list[Program] = []
+        self.kept = KeptPrograms()
         self.budget = Budget(tiers.runs_of)
         self._function, self._eager, self._host = function, eager, host
         self._tiers, self._reporter = tiers, reporter
@@ -66,44 +66,56 @@ class Programs(Generic[Result]):
         tables, reporter = self._host.tables(), self._reporter
         # Callers rely on there being a reason for each call that no graph has checked.
         reporter.reason = "no recorded graph fits the step"
-        for program in self.recorded:
+        for program in self.kept.recorded:
             if program.follow_new_parameters(args, tables):
                 return program
-        self.recorded = [program for program in self.recorded if program.is_worth_trying]
         if refusal := self._obstacle_to_recording(args):
             reporter.refuse(refusal)
             return Finished(self._eager(args))
-        account = self.budget.account(args)
+        kind, sizes = budget.kind_of(args), list(map(len, tables))
+        call = self._record_again(args, awaited) if (awaited := self.kept.awaited(kind)) else None
+        if isinstance(call, Program):
+            return call
+        self.kept.note_eager_call(kind)
+        account = self.budget.account(kind)
         is_early = self._tiers.calls < self._first_wait and reporter.mode != "strict"
         if account.waited >= account.wait(reporter.mode) and not is_early:
-            return self._observe(args, account)
-        if account.tries_to_restore and (program_again := self._record_again(args, account)):
-            return program_again
+            return self._observe(args, account, call)
         if refusal := account.refusal or (budget.KEEPS_CHANGING if account.unpaid > 2 else None):
             reporter.refuse(refusal)
         else:
             reporter.reason = account.reason_to_wait
-        sizes = list(map(len, tables))
-        result = self._eager(args)
+        result = self._eager(args) if call is None else call.result
+        self._tiers.calls += call is not None
         has_made_parameters = sizes != list(map(len, self._host.tables()))
         account.waited = 0 if has_made_parameters else account.waited + 1
         return Finished(result)
 
     @gc_paused()
-    def _record_again(self, args: tuple, account: Account) -> Program | Finished[Result] | None:
-        """After a resume: the program for this call, if the unbroken run would have had it."""
-        account.tries_to_restore -= 1
-        call = ObservedCall(self._function, args, self._host)
-        if not (call.refusal or call.is_setting_up):
-            with suppress(Refusal):
-                program = self._capturer.capture(args, call)
-                if program.graph.digest not in account.graphs:
-                    return None  # The call has been undone.
-                account.tries_to_restore = max(account.tries_to_restore - 1, 0)
-                return self._keep(program)
-        self._tiers.calls += 1
-        account.waited += 1
-        return Finished(call.result)
+    def _record_again(
+        self, args: tuple, awaited: list[AwaitedProgram]
+    ) -> Program | ObservedCall | None:
+        """After a resume: the program for this call, if the unbroken run would have had it.
+
+        If not, gives the call that was made to find out, or None if that has been undone.
+        """
+        self._tiers.release_memory()
+        for varying in dict.fromkeys(tuple(earlier.varying) for earlier in awaited):
+            call = ObservedCall(self._function, args, self._host)
+            if call.refusal or call.is_setting_up or self._is_not_finite(call):
+                return call
+            try:
+                program = self._capturer.capture(args, call, varying)
+            except Refusal:
+                return call
+            if self.kept.restore(program):
+                return self._start(program)
+            for earlier in awaited:
+                earlier.compare_numbers(program)
+        return None
+
+    def _is_not_finite(self, call: ObservedCall) -> bool:
+        return self._must_be_finite and not is_finite(call.result)
 
     @gc_paused()
     def record_now(self, args: tuple) -> None:
@@ -113,7 +125,7 @@ class Programs(Generic[Result]):
         call = ObservedCall(self._function, args, self._host)
         if call.is_setting_up:
             call = ObservedCall(self._function, args, self._host)
-        self._record(args, call, self.budget.account(args))
+        self._record(args, call, self.budget.account(budget.kind_of(args)))
 
     def _obstacle_to_recording(self, args: tuple) -> Refusal | None:
         self._tiers.is_auto = self._reporter.mode == "auto"
@@ -127,13 +139,15 @@ class Programs(Generic[Result]):
         return _ON_A_GPU if any(isinstance(v, Tensor) and not v.is_cpu for v in values) else None
 
     @gc_paused()
-    def _observe(self, args: tuple, account: Account) -> Program | Finished[Result]:
-        """Make the call under observation, and if it is understood, record it."""
+    def _observe(
+        self, args: tuple, account: Account, call: ObservedCall | None
+    ) -> Program | Finished[Result]:
+        """Make the call under observation, unless it is given. If it is understood, record it."""
         reporter, mode = self._reporter, self._reporter.mode
         self._tiers.release_memory()
-        call = ObservedCall(self._function, args, self._host)
+        call = call or ObservedCall(self._function, args, self._host)
         wait = budget.calls_to_afford(call.operators.work) if mode == "auto" else 0
-        if self._must_be_finite and not is_finite(call.result):
+        if self._is_not_finite(call):
             reporter.reason, account.waited = "the step was not finite", 0
         elif mode == "strict":
             if program := self._record_at_once(args, call, account):
@@ -177,36 +191,40 @@ class Programs(Generic[Result]):
             self._reporter.is_understood = False
             self._reporter.refuse(refusal)
             return None
-        if account.tries_to_restore and program.graph.digest in account.graphs:
-            account.tries_to_restore = max(account.tries_to_restore - 2, 0)
-        else:
-            account.note_recording(program.graph.digest)
-        return self._keep(program)
+        if not self.kept.restore(program):
+            account.note_recording(program.digest)
+            self.kept.add(program)
+        return self._start(program)
 
-    def _keep(self, program: Program) -> Program:
+    def _start(self, program: Program) -> Program:
         program.last_checked_call, program.next_check = self._tiers.calls, FIRST_CHECK
-        self.recorded = [program, *self.recorded[: MOST_PROGRAMS - 1]]
-        self._reporter.digests.add(program.graph.digest)
+        self._reporter.digests.add(program.digest)
         self._reporter.is_understood = True
         return program
 
     def _forget_outdated(self, args: tuple) -> None:
         """Drop the programs whose parameters are gone; learn from the rest which numbers change."""
         alive = self._host.table_ids()
-        self.recorded = [
+        outdated = [
             program
-            for program in self.recorded
-            if all(id(value) in alive for table in program.tables for value in table.values())
+            for program in self.kept.recorded
+            if any(id(value) not in alive for table in program.tables for value in table.values())
         ]
-        for program in self.recorded:
+        self.kept.drop(outdated.__contains__)
+        for program in self.kept.of_kind(budget.kind_of(args)):
             self._capturer.varying |= program.changed_numbers(args)
 
     def state_dict(self) -> dict:
-        return {"accounts": self.budget.state_dict(), "varying": sorted(self._capturer.varying)}
+        return {
+            "accounts": self.budget.state_dict(),
+            "varying": sorted(self._capturer.varying),
+            "programs": self.kept.state_dict(),
+        }
 
     def load_state_dict(self, state: dict) -> None:
-        self.budget.load_state_dict(state.get("accounts", {}), self._tiers.has_graph)
+        self.budget.load_state_dict(state.get("accounts", {}))
         self._capturer.varying = set(state.get("varying", ()))
+        self.kept.load_state_dict(state.get("programs", []))
 
     def agrees_with_eager(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:
         """Make a real call on the side, in case the function reads what nothing can see."""
@@ -227,9 +245,9 @@ class Programs(Generic[Result]):
             f"its earlier form (the graph now differs on {wrong})",
             "Pass what changes as an argument, or keep it in an attribute.",
         )
-        account = self.budget.account(args)
-        account.refusal, account.least_wait, account.tries_to_restore = refusal, math.inf, 0
-        self.recorded, reporter.is_understood = [], False
+        account = self.budget.account(program.kind)
+        account.refusal, account.least_wait = refusal, math.inf
+        self.kept, reporter.is_understood = KeptPrograms(), False
         if reporter.mode == "auto":  # It is otherwise quiet, but results are in doubt.
             warn(f"Running uncompiled from now on: {refusal}")
         reporter.refuse(refusal)

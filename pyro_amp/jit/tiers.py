@@ -99,13 +99,10 @@ class Tiers:
     def runs_of(self, digest: str) -> int:
         return self._counts[digest].runs if digest in self._counts else 0
 
-    def has_graph(self, digest: str) -> bool:
-        return digest in self._tiers
-
     def _counts_of(self, digest: str) -> Counts:
         if len(self._counts) > _MOST_COUNTS:
             del self._counts[next(key for key in self._counts if key not in self._tiers)]
-        return self._counts.setdefault(digest, Counts(first_call=self.calls))
+        return self._counts.setdefault(digest, Counts())
 
     def tier_of(self, graph: Graph) -> Tier:
         """Equal graphs share one."""
@@ -117,6 +114,8 @@ class Tiers:
     def review(self, tier: Tier) -> None:
         """Choose the back end for the next runs, and say when to look again."""
         counts = tier.counts
+        if not counts.runs:
+            counts.first_call = self.calls
         # The default takes no notice, so that a run's results do not depend on its length.
         ahead = 0 if self.is_auto else max(self._expected_calls - self.calls, 0)
         # The graph should keep its share of the calls. Its first run shows no share yet.

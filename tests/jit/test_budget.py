@@ -158,6 +158,21 @@ def test_a_resume_is_exact_where_a_number_has_been_seen_to_change(stop, tmp_path
     torch.testing.assert_close(fit(130, tmp_path / "run"), fit(130), rtol=0, atol=0)
 
 
+def test_a_resume_is_exact_where_the_path_is_random(tmp_path):
+    def fit(steps, path=None):
+        def branching(x):
+            model(x + int(torch.randint(6, ())) / 9)
+
+        pyro.clear_param_store()
+        pyro.set_rng_seed(0)
+        svi = SVI(branching, guide, optim.Adam({"lr": 0.01}), AmpTraceELBO())
+        data = torch.arange(500.0) / 70
+        return svi.fit(steps, (data,), checkpoint=path, progress=False), values()
+
+    fit(9, tmp_path / "run")
+    torch.testing.assert_close(fit(150, tmp_path / "run"), fit(150), rtol=0, atol=0)
+
+
 def test_a_nan_is_skipped_while_a_resumed_run_still_awaits_a_graph(tmp_path):
     def rooted(x, is_doubled):
         root = (pyro.param("centre") * 0 + x).sqrt()  # At zero, only its gradient is NaN.

@@ -135,7 +135,7 @@ def assert_same_run(make, loss, stock=None):
 
 
 def touches_all_rows(elbo):
-    (program,) = elbo.objective._jit._programs.recorded
+    (program,) = elbo.objective._jit._programs.kept.recorded
     computed = [op for op in program.graph.operations if not op.is_view]
     return any(SIZE in value.shape for op in computed for value in op.results)
 
