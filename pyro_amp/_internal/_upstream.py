@@ -134,6 +134,7 @@ read_scalar = _for_recording("ops.aten._local_scalar_dense.default")
 to_copy = _for_recording("ops.aten._to_copy.default")
 is_all_true = _for_recording("ops.aten._is_all_true.default")
 check_linalg_errors = _for_recording("ops.aten._linalg_check_errors.default")
+assert_async = _for_recording("ops.aten._assert_async")
 pack_sequences = _for_recording("ops.aten._pack_padded_sequence.default")
 # These read lengths or positions from a tensor's memory, so no mode sees them do it.
 READS_INTEGERS_DIRECTLY = frozenset(
@@ -199,6 +200,20 @@ def schema(operator: Any) -> Any:
 def tags(operator: Any) -> frozenset[str]:
     """The names of an operator's `torch.Tag`s. Searching `operator.tags` is six times slower."""
     return frozenset(tag.name for tag in operator.tags)
+
+
+@cache
+def composite_kernel(operator: Any) -> Callable | None:
+    """The code of an operator that only calls others; None for one with kernels of its own.
+
+    Autograd runs that code before a mode is asked, except in inference mode and inside a mode.
+    """
+    composite, keys = torch.DispatchKey.CompositeImplicitAutograd, torch.DispatchKey
+    if operator.namespace != "aten" or not torch._C._dispatch_has_kernel(operator.name()):
+        return None
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    is_composite = has(composite) and not (has(keys.CPU) or has(keys.CUDA))
+    return partial(operator._op_dk, composite) if is_composite else None
 
 
 def operator_kernel(operator: Any) -> Callable:

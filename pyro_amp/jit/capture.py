@@ -12,8 +12,9 @@ from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.numbers import is_float, is_number
 from pyro_amp.jit.observed_call import ObservedCall
+from pyro_amp.jit.padding import constants_in, lengths_in
 from pyro_amp.jit.program import Program
-from pyro_amp.jit.recording import is_output, record
+from pyro_amp.jit.recording import Recording, is_output, record
 from pyro_amp.jit.refusal import Refusal, summary
 from pyro_amp.jit.tiers import Code, Tiers
 
@@ -91,19 +92,36 @@ class Capturer:
                 self._constant.add(number)
         return attempt(numbers - self._constant)
 
-    def _attempt(
-        self, args: tuple, call: ObservedCall, redo: Callable, numbers: set[Hashable], pads: bool
-    ) -> Program:
+    def _record(
+        self, args: tuple, call: ObservedCall, numbers: set[Hashable], lengths: set[int] | None
+    ) -> Recording:
         call.before.roll_back()
         try:
-            recording = record(
-                self._function, args, call, self._host, numbers, pads, self._must_be_finite
+            return record(
+                self._function, args, call, self._host, numbers, lengths, self._must_be_finite
             )
         except Refusal:
             raise
         except Exception as error:
             cause = f"recording it failed with {summary(error)}"
             raise Refusal(cause, "Pass compile=False for this model.") from error
+
+    def _record_padded(self, args: tuple, call: ObservedCall, numbers: set[Hashable]) -> Recording:
+        """Twice, since a constant that follows the padded length would be wrong for any other."""
+        lengths = call.operators.lengths
+        first = self._record(args, call, numbers, lengths)
+        second = self._record(args, call, numbers, lengths | lengths_in(first.graph))
+        if _constants(first) != _constants(second):
+            raise Refusal("the number of selected rows enters the result", "Use torch.where.")
+        return first
+
+    def _attempt(
+        self, args: tuple, call: ObservedCall, redo: Callable, numbers: set[Hashable], pads: bool
+    ) -> Program:
+        if pads:
+            recording = self._record_padded(args, call, numbers)
+        else:
+            recording = self._record(args, call, numbers, None)
         call.libraries.ignore_changes()
         tier = self._tiers.tier_of(recording.graph)
         program = Program(args, recording, self._host, call.libraries, tier)
@@ -132,6 +150,11 @@ class Capturer:
         except Exception as error:
             return f"raising {summary(error)}"
         return _difference(expected, found, program, inputs)
+
+
+def _constants(recording: Recording) -> tuple[list, list[str]]:
+    in_python = [repr(each.operands) for each in recording.arithmetic.calculations]
+    return constants_in(recording.graph), in_python
 
 
 def _observe(result: object, program: Program, inputs: list[Tensor]) -> Observation:

@@ -351,6 +351,10 @@ class _StateWriter(_Source):
         condition = f"{self.call(getter, name)} == {self.constant(getter(value))}"
         if is_read and value.layout is torch.strided and not value.is_nested and value.dim():
             condition += f" and {name}.stride() == {self.constant(value.stride())}"
+        # After `conj()`, a tensor's memory does not hold its values.
+        condition += (
+            f" and ({name}.is_neg(), {name}.is_conj()) == {value.is_neg(), value.is_conj()}"
+        )
         self._kinds[name] = value, condition
 
     def _require_kinds(self) -> None:

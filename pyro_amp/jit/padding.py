@@ -3,7 +3,8 @@
 The selection is padded to a fixed length with copies of its first row. That length is a prime
 that no other dimension has, so it is recognised wherever it turns up, in backward too. Operators
 that treat each row by itself run as they are. Those that reduce or write back leave the padding
-out. Any other use is refused, and the caller then records the exact length.
+out. Any other use is refused, and the caller then records the exact length. A library may compute
+with the length unseen, so the caller also records with other primes, and compares the constants.
 """
 
 import math
@@ -20,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find
+from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
 from pyro_amp.jit.state.trust import is_trusted
@@ -29,13 +31,14 @@ _FEW_ROWS, _MOST_PADDING = 64, 4  # A graph serves a range of lengths that spans
 # Beyond pointwise operators, and those that are told which dimension to work along.
 _ROW_BY_ROW = frozenset(
     "_to_copy _unsafe_view addmm alias binary_cross_entropy binary_cross_entropy_backward "
-    "binary_cross_entropy_with_logits bmm constant_pad_nd copy detach embedding "
+    "binary_cross_entropy_with_logits bmm copy detach embedding "
     "empty_like expand fill full_like gelu gelu_backward log_sigmoid_backward "
     "log_sigmoid_forward masked_fill mm mv new_empty new_empty_strided new_full new_ones "
     "new_zeros ones_like permute select_backward slice_backward squeeze stack t transpose "
     "unsqueeze view where zero zeros_like".split()
 )
 _NEED_ONLY_A_DTYPE = frozenset({"new_empty", "new_full", "new_ones", "new_zeros"})
+_TAKE_A_VALUE = frozenset({"fill", "full", "full_like", "masked_fill", "new_full", "scalar_tensor"})
 # What a reduction or a product is not changed by.
 _NEUTRAL: dict[str, float] = {
     **dict.fromkeys("addmm any bmm count_nonzero dot mm mv nansum sum".split(), 0),
@@ -51,6 +54,7 @@ class _Selection(NamedTuple):
     positions: Tensor  # As from `nonzero`, padded.
     is_real: Tensor  # For each row, whether it is not padding.
     real_rows: Tensor  # How many.
+    most_rows: int  # That the graph allows.
 
 
 def selects_by_mask(func: OpOverload, args: tuple) -> bool:
@@ -61,6 +65,22 @@ def selects_by_mask(func: OpOverload, args: tuple) -> bool:
         return False
     fills = func is not aten.index.Tensor and args[2].numel() == 1
     return not fills and any(index is not None and index.dtype is torch.bool for index in args[1])
+
+
+def lengths_in(graph: Graph) -> set[int]:
+    return {length for op in graph.operations for value in op.results for length in value.shape}
+
+
+def constants_in(graph: Graph) -> list[tuple]:
+    """Each operator, with those of its arguments that are numbers to compute with, not sizes."""
+    found = []
+    for op in graph.operations:
+        name = op.func.overloadpacket.__name__.removesuffix("_")
+        takes_no_sizes = "pointwise" in upstream.tags(op.func) or name in _TAKE_A_VALUE
+        kinds = (int, float) if takes_no_sizes else float
+        given = *op.args, *op.kwargs.values()
+        found.append((op.func, [repr(item) for item in given if isinstance(item, kinds)]))
+    return found
 
 
 class Padding(upstream.DispatchMode):
@@ -97,7 +117,8 @@ class Padding(upstream.DispatchMode):
             selected = int(mask.sum())
         if known is not None and known.mask.equal(mask):
             return known
-        rows, most = mask.sum(), mask.numel()
+        rows = mask.sum()
+        most = math.prod(s.most_rows if (s := self.selections.get(n)) else n for n in mask.shape)
         while most > _FEW_ROWS and selected <= most // _MOST_PADDING:
             most //= _MOST_PADDING
         fewest = most // _MOST_PADDING + 1 if most > _FEW_ROWS else 0
@@ -106,7 +127,7 @@ class Padding(upstream.DispatchMode):
         positions = aten.nonzero_static.default(mask, size=length, fill_value=0)
         is_real = torch.arange(length, device=mask.device) < rows
         positions = positions.where(is_real[:, None], positions[:1])
-        self.selections[length] = _Selection(mask, positions, is_real, rows)
+        self.selections[length] = _Selection(mask, positions, is_real, rows, most)
         return self.selections[length]
 
     def _is_free(self, length: int) -> bool:
@@ -185,6 +206,8 @@ class Padding(upstream.DispatchMode):
             return False
         if name in _ROW_BY_ROW or torch.Tag.pointwise in func.tags:
             return True
+        if name == "constant_pad_nd":  # Its amounts come in pairs, from the last dimension on.
+            return max(self.padded_dims(args[0])) < args[0].dim() - len(args[1]) // 2
         declared = upstream.schema(func).arguments
         given = {a.name: a.default_value for a in declared} | kwargs
         given |= dict(zip((a.name for a in declared), args))

@@ -170,6 +170,9 @@ class Recorder(upstream.DispatchMode):
     def _dispatch(self, func: OpOverload, args: tuple, kwargs: dict) -> object:
         if func.namespace == "profiler":
             return func(*args, **kwargs)
+        if composite := upstream.composite_kernel(func):
+            with self:  # Only its parts show whether it reads values, as `bool(tensor)` does.
+                return composite(*args, **kwargs)
         if func is aten.lift_fresh.default:
             return self._from_python(args[0])
         if func is aten.detach.default:
@@ -180,6 +183,9 @@ class Recorder(upstream.DispatchMode):
         if func is upstream.check_linalg_errors:
             has_failed = self._record(aten.any.default, (args[0],), {})
             self.check(has_failed, bool(has_failed))
+            return func(*args, **kwargs)
+        if func.overloadpacket is upstream.assert_async:
+            self.check(self._record(aten.ne.Scalar, (args[0], 0), {}), True)
             return func(*args, **kwargs)
         is_dropout = func is aten.native_dropout.default and args[2] is not False
         if is_dropout and 0 < args[1] < 1 and self._is_like_a_blank(args[0]):

@@ -53,14 +53,14 @@ def record(
     call: ObservedCall,
     host: Host,
     variables: Collection[Hashable],
-    pads: bool,
+    taken_lengths: Collection[int] | None,
     must_be_finite: bool,
 ) -> Recording:
     """Make `call` again, from the state before it, and record it.
 
     Args:
         variables: The paths and addresses of the numbers that the graph is to take as inputs.
-        pads: Whether to give selections by a mask a fixed length.
+        taken_lengths: If given, selections by a mask get a fixed length that is none of these.
     """
     earlier, observer = call.snapshot, call.observer
     values = {address: value for address, (_, value) in earlier.links.items()}
@@ -81,8 +81,8 @@ def record(
             with ExitStack() as modes:
                 for mode in (as_on_the_cpu(), run.recorder, run.escapes):
                     modes.enter_context(mode)
-                if pads:
-                    padding = modes.enter_context(Padding(run.recorder, call.operators.lengths))
+                if taken_lengths is not None:
+                    padding = modes.enter_context(Padding(run.recorder, taken_lengths))
                     modes.enter_context(PaddedCalls(padding))
                 result = function(*given)
             run.recorder.follow_random_state()
@@ -108,7 +108,7 @@ def record(
     after = structure.leaves("args", given)
     if list(map(id, before.values())) != list(map(id, after.values())):
         raise Refusal("the model changes a list or dict among its arguments", "Change a copy.")
-    if pads and any(
+    if taken_lengths is not None and any(
         padding.padded_dims(x) for x in _tensors_in((result, [new for _, new in changes.writes]))
     ):
         raise Refusal("selected rows are kept after the step", "Keep a summary of them.")

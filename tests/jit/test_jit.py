@@ -44,6 +44,47 @@ def test_guards_of_equal_source_each_watch_their_own_state(no_inductor):
     assert [jit(torch.ones(())) for jit in jits] == [3, 2]
 
 
+READS_VALUES = {
+    "bool": lambda x: 1 if x.sum() > 0 else 2,
+    "item": lambda x: (x > 0).sum().item(),
+    "where": lambda x: len(torch.where(x > 0)[0]),
+    "repeat_interleave": lambda x: len(x.repeat_interleave((x > 0).long())),
+    "one_hot": lambda x: nn.functional.one_hot(x.abs().long()).shape[1],
+    "a mask": lambda x: x[x > 0].mean().item(),
+}
+
+
+@pytest.mark.parametrize("read", READS_VALUES.values(), ids=READS_VALUES)
+def test_values_that_are_read_in_inference_mode(read, no_inductor):
+    def function(x):
+        with torch.inference_mode():  # Here torch does not decompose composite operators.
+            number = read(x)
+        return x + number
+
+    jit = Jit(function, mode="strict")
+    for x in torch.ones(4), torch.tensor([2.0, -3, -3, -2]), torch.ones(4):
+        assert_same(jit, function, x)
+    assert jit.reporter.status.compiled
+
+
+def test_torchs_own_assertion_still_raises(no_inductor):
+    jit = Jit(lambda x: (torch._assert_async(x.sum() > 0), x + 1)[1], mode="strict")
+    jit(torch.ones(2))
+    with pytest.raises(RuntimeError, match="nonzero"):
+        jit(-torch.ones(2))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_lazily_negated_input(order, c_backend):
+    def function(x):
+        return x * 2
+
+    jit, z = Jit(function, mode="auto"), torch.complex(torch.zeros(3), torch.arange(3.0))
+    for x in [z.imag, z.conj().imag][::order]:
+        for _ in range(5):
+            assert_same(jit, function, x)
+
+
 def test_the_python_does_not_run_again(no_inductor):
     def function(x):
         return x.exp()

@@ -1,11 +1,15 @@
 """Selections by a mask, whose length changes from step to step, against stock Pyro."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import pyro.distributions.transforms as transforms
 import pytest
 import torch
+import torch.nn.functional as F
 
+from pyro_amp.jit import Jit
 from tests.jit.state.test_changes import follows_stock
 
 
@@ -46,21 +50,22 @@ EXACT_LENGTH = {
     "a branch on the length": lambda x, mask: x[mask].sum() * (1 + (x[mask].shape[0] > 20)),
     "cumsum": lambda x, mask: x[mask].cumsum(0).square().sum() / 100,
     "flip": lambda x, mask: (x[mask] * x[mask].flip(0)).sum(),
+    "a shift": lambda x, mask: (F.pad(x[mask], (1, -1)) - x[mask]).amin(),
     "the last row": lambda x, mask: x[mask][-1],
     "noise": lambda x, mask: (x[mask] * torch.randn_like(x[mask])).sum(),
     "var of rows": lambda x, mask: torch.outer(x, x[:3])[mask].var(0).sum(),
 }
 
 
-def program_of(statistic, counts):
+def program_of(statistic, counts, rows=40):
     def model(data):
-        x = data * pyro.param("weight", torch.ones(40)).exp() / 3
+        x = data * pyro.param("weight", torch.ones(rows)).exp() / 3
         pyro.factor("fit", -statistic(x, data > 0) / 10)
 
     def program(make):
         def step(index):
-            signs = (torch.randperm(40) < counts[index % len(counts)]) * 2 - 1
-            return svi.step(signs * (0.5 + torch.rand(40)))
+            signs = (torch.randperm(rows) < counts[index % len(counts)]) * 2 - 1
+            return svi.step(signs * (0.5 + torch.rand(rows)))
 
         svi = make(model)
         return step
@@ -74,6 +79,29 @@ def test_one_graph_serves_every_length(name, tier, request):
     request.getfixturevalue(tier)
     counts = [7, 39, 40, 2, 21, *[0] * (name in ONE_GRAPH)]
     follows_stock(program_of((ONE_GRAPH | NEED_ROWS)[name], counts), steps=7, most_graphs=1)
+
+
+@pytest.mark.parametrize("name", [*ONE_GRAPH, *NEED_ROWS])
+def test_a_selection_that_outgrows_its_padding_gets_another_graph(name, no_inductor):
+    def statistic(x, mask):
+        return (ONE_GRAPH | NEED_ROWS)[name](x, mask) / 1000
+
+    follows_stock(program_of(statistic, [30, 31, 990, 200, 68, 2], rows=1000), 7, most_graphs=6)
+
+
+@pytest.mark.parametrize("statistic", [torch.max, torch.amin])
+def test_an_extreme_of_no_rows_raises_as_in_torch(statistic, no_inductor):
+    jit = Jit(lambda x: statistic(x[x > 0]), mode="strict")
+    assert jit(torch.ones(5)) == 1
+    with pytest.raises((RuntimeError, IndexError), match="Expected reduction dim"):
+        jit(-torch.ones(5))
+
+
+@pytest.mark.parametrize("later", [[-1.0, -1, -1], [1.0, math.nan, 2]], ids=["no rows", "a NaN"])
+def test_a_median_that_is_nan_in_torch(later, no_inductor):
+    jit = Jit(lambda x: x[~(x < 0)].median(), mode=True)
+    assert [jit(torch.ones(3)) for _ in range(4)] == [1] * 4 and jit.reporter.status.compiled
+    assert jit(torch.tensor(later)).isnan()
 
 
 @pytest.mark.parametrize("name", EXACT_LENGTH)
@@ -90,6 +118,37 @@ def test_one_graph_serves_a_few_rows_of_many(no_inductor):
         return pyro.param("loc", torch.zeros(()))
 
     follows_stock(program, most_graphs=1)
+
+
+def subsampled(x, mask):
+    with pyro.plate("rows", len(x), subsample=mask.nonzero()[:, 0]) as rows:
+        pyro.factor("fit", -x[rows].square())
+
+
+def batch_mean(x, mask):
+    rows = torch.stack([x, -x], 1)[mask].log_softmax(1)
+    pyro.factor("fit", -F.kl_div(rows, torch.full_like(rows, 0.5), reduction="batchmean"))
+
+
+def soft_labels(x, mask):
+    rows = torch.stack([x, -x], 1)[mask]
+    pyro.factor("fit", -F.cross_entropy(rows, torch.full_like(rows, 0.5)))
+
+
+@pytest.mark.parametrize("term", [subsampled, batch_mean, soft_labels])
+@pytest.mark.parametrize("weight_type", [float, torch.tensor])
+def test_a_librarys_use_of_the_length_is_noticed_while_its_weight_is_zero(term, weight_type):
+    def model(data, weight):
+        x = data * pyro.param("loc", torch.ones(()))
+        with pyro.poutine.scale(scale=weight + 1e-12):
+            term(x, data > 0)
+        pyro.factor("prior", -x.square().mean())
+
+    def program(make):
+        svi = make(model)
+        return lambda step: svi.step(torch.arange(40.0) / 40 - step / 9, weight_type(step / 5))
+
+    follows_stock(program, steps=4, most_graphs=4)
 
 
 def test_pyros_spline(no_inductor):
