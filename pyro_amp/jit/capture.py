@@ -1,6 +1,6 @@
 """Making a `Program` from an observed call, and holding programs to their function."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from pyro_amp.jit.host import Host
 from pyro_amp.jit.numbers import is_float, is_number
 from pyro_amp.jit.observed_call import ObservedCall
 from pyro_amp.jit.padding import constants_in, lengths_in
-from pyro_amp.jit.program import Program
+from pyro_amp.jit.program import Generality, Program
 from pyro_amp.jit.recording import Recording, is_output, record
 from pyro_amp.jit.refusal import Refusal, summary
 from pyro_amp.jit.tiers import Code, Tiers
@@ -34,16 +34,16 @@ class Capturer:
         self._must_be_finite = must_be_finite
         # By name, so that a resumed run records the same graphs: a path, or a variable's label.
         self.varying: set[str] = set()
+        self.can_pad = True
         self._constant: set[Hashable] = set()
-        self._can_pad = True
 
     def capture(
-        self, args: tuple, call: ObservedCall, varying: Collection[str] | None = None
+        self, args: tuple, call: ObservedCall, generality: Generality | None = None
     ) -> Program:
         """Undo `call`, and give a program that does the same. A `Refusal` leaves it standing.
 
         The program must redo the call, or a resumed run would round unlike an unbroken one.
-        `varying` stands in for `self.varying`, to record a graph as it was recorded earlier.
+        Pass the `generality` of an earlier program to get its graph again.
         """
         snapshot, given = call.snapshot, structure.leaves("args", args)
         self.varying |= {
@@ -51,7 +51,9 @@ class Capturer:
             for link, old, _ in snapshot.changed_links()
             if is_number(old) and link.address in snapshot.used_by_user
         }
-        varying = self.varying if varying is None else varying
+        is_new = generality is None
+        generality = generality or Generality(tuple(sorted(self.varying)), self.can_pad)
+        varying = generality.varying
         numbers: set[Hashable] = {p for p, v in given.items() if is_float(v) or p in varying}
         numbers |= {
             address
@@ -65,20 +67,22 @@ class Capturer:
             def attempt(numbers: set[Hashable], pads: bool = False) -> Program:
                 return self._attempt(args, call, redo, numbers, pads)
 
-            program = self._most_general(attempt, numbers, call.operators.selects_by_mask)
+            program = None
+            if call.operators.selects_by_mask and generality.can_pad:
+                try:
+                    program = attempt(numbers, pads=True)
+                except Refusal:
+                    if is_new:
+                        self.can_pad = False
+            program = program or self._with_most_numbers(attempt, numbers)
             after.keep()
-        program.varying = tuple(sorted(varying))
+        program.generality = generality
         return program
 
-    def _most_general(
-        self, attempt: Callable[..., Program], numbers: set[Hashable], has_masks: bool
+    def _with_most_numbers(
+        self, attempt: Callable[..., Program], numbers: set[Hashable]
     ) -> Program:
-        """Leave open the lengths of selections and the values of `numbers`, as far as works."""
-        if has_masks and self._can_pad:
-            try:
-                return attempt(numbers, pads=True)
-            except Refusal:
-                self._can_pad = False
+        """Leave open the values of `numbers`, as far as works."""
         try:
             return attempt(numbers)
         except Refusal:

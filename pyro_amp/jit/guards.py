@@ -351,7 +351,7 @@ class _StateWriter(_Source):
         condition = f"{self.call(getter, name)} == {self.constant(getter(value))}"
         if is_read and value.layout is torch.strided and not value.is_nested and value.dim():
             condition += f" and {name}.stride() == {self.constant(value.stride())}"
-        # After `conj()`, a tensor's memory does not hold its values.
+        # The memory of `z.conj()`, or of its `.imag`, holds other values than the tensor does.
         condition += (
             f" and ({name}.is_neg(), {name}.is_conj()) == {value.is_neg(), value.is_conj()}"
         )

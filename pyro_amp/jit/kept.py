@@ -1,13 +1,13 @@
 """Which programs are kept. A resumed run must keep the same ones, so only counts decide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pyro_amp.jit.program import Program
+from pyro_amp.jit.program import Generality, Program
 
 MOST_PROGRAMS = 64
-# A program goes once so many calls of its kind have run eagerly since it last ran. That is also
-# how often a resumed run may record in vain while it looks for one.
+# A program goes once so many calls of its kind have run eagerly since it last ran. That also bounds
+# the calls that a resumed run records in vain while it looks for one.
 _MOST_EAGER_CALLS = 32
 
 
@@ -22,7 +22,7 @@ class AwaitedProgram:
     digest: str
     eager_calls_since_run: int
     numbers: dict[str, str]
-    varying: Sequence[str]
+    generality: Generality
     _changed: set[str] = field(default_factory=set)
 
     def compare_numbers(self, newer: Program) -> None:
@@ -32,6 +32,7 @@ class AwaitedProgram:
         }
 
     def changed_numbers(self, args: tuple) -> set[str]:
+        """As `compare_numbers` found them, which each call with no program goes through first."""
         return self._changed
 
 
@@ -72,20 +73,27 @@ class KeptPrograms:
         return False
 
     def state_dict(self) -> list[list]:
-        return [[p.kind, p.digest, p.eager_calls_since_run, p.numbers, p.varying] for p in self.all]
+        return [
+            [p.kind, p.digest, p.eager_calls_since_run, p.numbers, *p.generality] for p in self.all
+        ]
 
     def load_state_dict(self, state: list[list]) -> None:
-        saved = [AwaitedProgram(*fields) for fields in state]
+        """Keep just the programs that `state` lists. Those that are not in memory are awaited."""
         in_memory = self.recorded
-        # Programs with one graph differ in their guards, which a file cannot hold. One that a twin
-        # has outlived is left out, or any new object would be taken for its return.
-        self._set([p for p in saved if not any(_has_outlived(twin, p) for twin in saved)])
+        saved = [
+            AwaitedProgram(kind, digest, eager_calls, numbers, Generality(tuple(varying), can_pad))
+            for kind, digest, eager_calls, numbers, varying, can_pad in state
+        ]
+        # Programs with one graph differ in their guards, which a file cannot hold. Await only those
+        # that ran last: a model that gets a new object in each epoch never returns to the others.
+        self._set([p for p in saved if not any(_is_later_twin(other, p) for other in saved)])
         for program in in_memory:
             if match := [p for p in self.awaited(program.kind) if p.digest == program.digest]:
                 program.eager_calls_since_run = match[0].eager_calls_since_run
                 self.restore(program)
 
 
-def _has_outlived(twin: AwaitedProgram, program: AwaitedProgram) -> bool:
+def _is_later_twin(twin: AwaitedProgram, program: AwaitedProgram) -> bool:
+    """Whether it has the same graph, and has run more recently."""
     is_twin = (twin.kind, twin.digest) == (program.kind, program.digest)
     return is_twin and twin.eager_calls_since_run < program.eager_calls_since_run

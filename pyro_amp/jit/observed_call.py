@@ -128,6 +128,9 @@ class _OperatorLog(upstream.DispatchMode):
     ) -> object:
         with upstream.without_function_modes(), _Untraced():
             kwargs = kwargs or {}
+            if composite := upstream.composite_kernel(func):
+                with self:  # Only its parts show what it writes to, and which memory is new.
+                    return composite(*args, **kwargs)
             if upstream.may_write(func):
                 written = _dense(upstream.written_arguments(func, args, kwargs))
                 self._sandbox.save(t for t in written if _address(t) not in self._made_here)

@@ -1,7 +1,7 @@
 """One variant of a compiled function: its guard, its graph, and what it writes in Python."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,13 @@ class Feed:
         self.first, self.upcoming = first, upcoming
 
 
+class Generality(NamedTuple):
+    """What a recording tries to leave open. The same call gives another graph if this differs."""
+
+    varying: tuple[str, ...] = ()  # The paths and labels of the numbers that are known to change.
+    can_pad: bool = True  # Whether the lengths of selections by a mask may.
+
+
 def _filler(template: object) -> Callable[[list], Any]:
     return structure.filler(template) or (lambda outputs: template)
 
@@ -54,8 +61,8 @@ class Program:
         result: Fills that template from the graph's outputs.
         can_repeat: Whether it can run again and again with no Python in between.
         numbers: The `repr` of each Python number that it was recorded with, by path or label.
-        varying: The names of those that were by then known to change.
-        eager_calls_since_run: How many calls of its `kind` no program has served since it last ran.
+        generality: What its recording was allowed to leave open.
+        eager_calls_since_run: How many calls of its `kind` have found no program since it last ran.
     """
 
     def __init__(
@@ -81,7 +88,7 @@ class Program:
         self._numbers = {path: value for path, value in given.items() if is_number(value)}
         named = {name: value for _, value, name in self._links} | self._numbers
         self.numbers = {name: repr(value) for name, value in named.items()}
-        self.varying: tuple[str, ...] = ()
+        self.generality = Generality()
         self.effect: Effect | None = None  # The last that it ran with,
         self.effect_inputs: list[Tensor] = []  # and the inputs which that adds to the graph's.
         self.early_test: EarlyTest | None = None

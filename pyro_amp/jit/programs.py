@@ -85,8 +85,11 @@ class Programs(Generic[Result]):
             reporter.refuse(refusal)
         else:
             reporter.reason = account.reason_to_wait
-        result = self._eager(args) if call is None else call.result
-        self._tiers.calls += call is not None
+        if call is None:
+            result = self._eager(args)
+        else:  # The search has made it already.
+            result = call.result
+            self._tiers.calls += 1
         has_made_parameters = sizes != list(map(len, self._host.tables()))
         account.waited = 0 if has_made_parameters else account.waited + 1
         return Finished(result)
@@ -100,12 +103,12 @@ class Programs(Generic[Result]):
         If not, gives the call that was made to find out, or None if that has been undone.
         """
         self._tiers.release_memory()
-        for varying in dict.fromkeys(tuple(earlier.varying) for earlier in awaited):
+        for generality in dict.fromkeys(earlier.generality for earlier in awaited):
             call = ObservedCall(self._function, args, self._host)
             if call.refusal or call.is_setting_up or self._is_not_finite(call):
                 return call
             try:
-                program = self._capturer.capture(args, call, varying)
+                program = self._capturer.capture(args, call, generality)
             except Refusal:
                 return call
             if self.kept.restore(program):
@@ -216,14 +219,16 @@ class Programs(Generic[Result]):
 
     def state_dict(self) -> dict:
         return {
-            "accounts": self.budget.state_dict(),
+            "budget": self.budget.state_dict(),
             "varying": sorted(self._capturer.varying),
+            "can_pad": self._capturer.can_pad,
             "programs": self.kept.state_dict(),
         }
 
     def load_state_dict(self, state: dict) -> None:
-        self.budget.load_state_dict(state.get("accounts", {}))
+        self.budget.load_state_dict(state.get("budget", {}))
         self._capturer.varying = set(state.get("varying", ()))
+        self._capturer.can_pad = state.get("can_pad", True)
         self.kept.load_state_dict(state.get("programs", []))
 
     def agrees_with_eager(self, program: Program, args: tuple, inputs: list[Tensor]) -> bool:

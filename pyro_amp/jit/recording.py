@@ -61,6 +61,7 @@ def record(
     Args:
         variables: The paths and addresses of the numbers that the graph is to take as inputs.
         taken_lengths: If given, selections by a mask get a fixed length that is none of these.
+            If None, they keep their exact lengths.
     """
     earlier, observer = call.snapshot, call.observer
     values = {address: value for address, (_, value) in earlier.links.items()}

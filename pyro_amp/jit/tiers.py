@@ -101,7 +101,9 @@ class Tiers:
 
     def _counts_of(self, digest: str) -> Counts:
         if len(self._counts) > _MOST_COUNTS:
-            del self._counts[next(key for key in self._counts if key not in self._tiers)]
+            del self._counts[
+                min((k for k in self._counts if k not in self._tiers), key=self.runs_of)
+            ]
         return self._counts.setdefault(digest, Counts())
 
     def tier_of(self, graph: Graph) -> Tier:

@@ -67,6 +67,18 @@ def test_values_that_are_read_in_inference_mode(read, no_inductor):
     assert jit.reporter.status.compiled
 
 
+def test_a_write_through_an_alias_in_inference_mode_is_made_once(no_inductor):
+    def function(x):
+        with torch.inference_mode():
+            count.type_as(x).add_(1)
+        return x + 1
+
+    jit, count = Jit(function, mode="auto"), torch.tensor(1e6)
+    for _ in range(8):
+        jit(torch.ones(()))
+    assert count == 1e6 + 8 and jit.reporter.status.compiled
+
+
 def test_torchs_own_assertion_still_raises(no_inductor):
     jit = Jit(lambda x: (torch._assert_async(x.sum() > 0), x + 1)[1], mode="strict")
     jit(torch.ones(2))

@@ -26,7 +26,7 @@ def call(size=3, branch=0, number=0, options=OPTIONS):
     return torch.ones(size), torch.tensor(branch), number, options
 
 
-def backends(calls, stop=None):
+def backends(calls, stop=None, function=function):
     """What ran each call, or None where it was eager."""
     jit, found = Jit(function, mode="auto"), []
     for position, args in enumerate(calls):
@@ -71,6 +71,16 @@ def test_runs_that_change(make, stop):
 def test_a_new_object_is_not_taken_for_an_old_one_with_the_same_graph():
     calls = in_phases(30, *(call(options=Options()) for _ in range(4)))
     assert backends(calls, 75) == backends(calls)
+
+
+@pytest.mark.parametrize("stop", [20, 60])
+def test_a_padded_graph_returns_after_padding_has_been_given_up(stop):
+    def selecting(x, can_pad):
+        return x[x > 0].sum() if can_pad else x[x > 0].cumsum(0).sum()
+
+    x = torch.arange(-2.0, 5)
+    calls = in_phases(40, (x, True), (x, False), (x + 1, True), (x[1:], True))
+    assert backends(calls, stop, selecting) == backends(calls, None, selecting)
 
 
 def test_the_oldest_program_makes_room_in_a_resumed_run_too(monkeypatch):
