@@ -9,7 +9,7 @@ with the length unseen, so the caller also records with other primes, and compar
 
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 from types import FrameType
 from typing import NamedTuple
@@ -46,6 +46,7 @@ _NEUTRAL: dict[str, float] = {
     **dict.fromkeys(["_is_all_true", "all"], 1),
     "logsumexp": -math.inf,
 }
+_TERMS_AT = {"embedding_dense_backward": [0], "index_add": [3]}  # Positions, where not all are.
 _IGNORE_COPIES = frozenset({"amax", "amin", "max", "min"})
 
 
@@ -90,6 +91,7 @@ class Padding(upstream.DispatchMode):
         super().__init__()
         self.selections: dict[int, _Selection] = {}  # By padded length.
         self._recorder, self._taken = recorder, taken_lengths
+        self._made_contiguous: set[int] = set()  # Padded lengths.
 
     def refuse(self, what: object) -> Refusal:
         return self._recorder.refuse(f"{what} is used on selected rows", "Use torch.where.")
@@ -143,6 +145,19 @@ class Padding(upstream.DispatchMode):
             tensor = tensor.masked_fill(~self._is_real(tensor, dim), neutral)
         return tensor
 
+    def _with_copies(self, tensor: Tensor) -> Tensor:
+        """With the last real row in all of the padding, which may by now hold anything."""
+        for dim in self.padded_dims(tensor):
+            last = (self.selections[tensor.shape[dim]].real_rows - 1).clamp(min=0)
+            row = tensor.index_select(dim, last.view(1).to(tensor.device))
+            tensor = tensor.where(self._is_real(tensor, dim), row)
+        return tensor
+
+    def _exclude_one_row(self, lengths: Iterable[int], func: OpOverload) -> None:
+        """For an operator that does something else to a dimension of length 1."""
+        if any(self.selections[length].real_rows == 1 for length in sorted(lengths)):
+            raise self.refuse(func)
+
     def _index(self, func: OpOverload, x: Tensor, given: list, *rest: Tensor) -> Tensor:
         if not selects_by_mask(func, (x, given, *rest)):
             indices = given
@@ -164,9 +179,11 @@ class Padding(upstream.DispatchMode):
         values = values.expand(old.shape)
         if options and options[0]:  # It accumulates.
             return func(x, indices, self._without_padding(values, 0), *options)
-        for dim in self.padded_dims(old):  # The padding writes what its original does, if any.
-            is_real = self._is_real(old, dim)
-            values = values.where(is_real, values.narrow(dim, 0, 1).where(is_real[:1], old))
+        # The padding repeats the last write, which is the one that counts; or with no rows, none.
+        indices = [index if index is None else self._with_copies(index) for index in indices]
+        values, old = self._with_copies(values), aten.index.Tensor(x, indices)
+        for dim in self.padded_dims(old):
+            values = values.where(self._is_real(old, dim)[:1], old)
         return func(x, indices, values, *options)
 
     def _other(self, func: OpOverload, args: tuple, kwargs: dict) -> object:
@@ -179,27 +196,50 @@ class Padding(upstream.DispatchMode):
             if is_random and any(map(self.padded_dims, find(Tensor, [result]))):
                 raise self.refuse(func)
             return result
-        if name in _NEUTRAL:  # Harmless for rows that it keeps, whose padding is never looked at.
+        if name in _NEUTRAL:
+            terms = _TERMS_AT.get(name, range(len(args)))
             clean = [
-                self._without_padding(x, _NEUTRAL[name]) if _holds_terms(x, name) else x
-                for x in args
+                self._without_padding(x, _NEUTRAL[name])
+                if at in terms and isinstance(x, Tensor)
+                else x
+                for at, x in enumerate(args)
             ]
-            if name == "index_add":
-                clean[0] = args[0]
+            if name == "embedding_dense_backward" and args[4]:  # It would count the padding.
+                raise self.refuse(func)
             return func(*clean, **kwargs)
         if name in _IGNORE_COPIES or func is aten.median.default:
             bool(torch.stack([self.selections[n].real_rows for n in sorted(lengths)]).all())
             if name != "median":
-                return func(*args, **kwargs)
+                return func(self._with_copies(args[0]), *args[1:], **kwargs)
             if not args[0].is_floating_point() or self._without_padding(args[0], 0).isnan().any():
                 raise self.refuse(func)
             return self._without_padding(args[0], math.nan).nanmedian()
+        self._mind_a_single_row(func, name, args, kwargs, lengths)
         result = func(*args, **kwargs)
         results = find(Tensor, [result])
         keeps_rows = results and all(lengths <= set(t.shape) or not t.numel() for t in results)
+        if name in ("view", "_unsafe_view"):
+            keeps_rows = keeps_rows and self._outer_sizes(args[0]) == self._outer_sizes(result)
         if not keeps_rows or not self._is_row_by_row(func, name, args, kwargs):
             raise self.refuse(func)
         return result
+
+    def _outer_sizes(self, tensor: Tensor) -> list[tuple[int, int]]:
+        """Each padded length, with the product of those before it. A view must keep both."""
+        shape = tensor.shape
+        return [(shape[dim], math.prod(shape[:dim])) for dim in self.padded_dims(tensor)]
+
+    def _mind_a_single_row(
+        self, func: OpOverload, name: str, args: tuple, kwargs: dict, lengths: set[int]
+    ) -> None:
+        """With one row, `squeeze` drops its dimension, and `contiguous` may give a view."""
+        if name == "squeeze":
+            dims = find(int, args[1:]) or range(args[0].dim())
+            self._exclude_one_row(lengths & {args[0].shape[dim] for dim in dims}, func)
+        elif name == "clone" and kwargs.get("memory_format") is torch.contiguous_format:
+            self._made_contiguous |= lengths
+        elif upstream.may_write(func):
+            self._exclude_one_row(lengths & self._made_contiguous, func)
 
     def _is_row_by_row(self, func: OpOverload, name: str, args: tuple, kwargs: dict) -> bool:
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -217,11 +257,6 @@ class Padding(upstream.DispatchMode):
         dims = [dim % first.dim() for dim in ([dims] if isinstance(dims, int) else dims)]
         is_whole_slice = name == "slice"  # It has kept the length.
         return is_whole_slice or not set(dims) & set(self.padded_dims(first))
-
-
-def _holds_terms(item: object, name: str) -> bool:
-    is_index = name in ("index_add", "embedding_dense_backward")
-    return isinstance(item, Tensor) and (item.is_floating_point() or not is_index)
 
 
 _MEANS = {torch.mean, Tensor.mean}

@@ -104,6 +104,52 @@ def test_a_median_that_is_nan_in_torch(later, no_inductor):
     assert jit(torch.tensor(later)).isnan()
 
 
+def repeated_targets(x, mask):
+    result = torch.zeros(8)
+    result[x[mask][:, 0].abs().long()] = x[mask][:, 1]
+    return result
+
+
+def summed_targets(x, mask):
+    result = torch.zeros(30)
+    result[x[mask].abs().long().sum(1)] = x[mask][:, 1]
+    return result
+
+
+def perhaps_a_view(x, mask):
+    rows = x[mask]
+    rows.t().contiguous().add_(1)
+    return rows.sum()
+
+
+def counts(x, mask):
+    groups = x[mask][:, 0].abs().long()
+    counted = torch.zeros(8, dtype=torch.long).index_add(0, groups, torch.ones_like(groups))
+    return counted * (x[0, 0] < 0)
+
+
+# Padding gives the first call's result, and must not change a later one.
+RIGHT_AT_FIRST = {
+    "repeated targets": repeated_targets,
+    "summed targets": summed_targets,
+    "the largest sum": lambda x, mask: x[mask].sum(1).max(),
+    "squeeze": lambda x, mask: x[mask].squeeze().sum(0),
+    "squeeze of the rows": lambda x, mask: x[mask].squeeze(0).sum(0),
+    "perhaps a view": perhaps_a_view,
+    "counts": counts,
+    "a view across rows": lambda x, mask: x[mask].view(3, -1)[1].sum() * (x[0, 0] < 0),
+}
+
+
+@pytest.mark.parametrize("function", RIGHT_AT_FIRST.values(), ids=RIGHT_AT_FIRST)
+def test_padding_never_shows(function, no_inductor):
+    jit, x = Jit(function, mode="strict"), torch.arange(18.0).view(6, 3) / 3
+    later = -1 - torch.rand(6, 3) / 2
+    for data, rows in (x, 6), (later, 5), (later, 1), (later, 1), (x, 2):
+        mask = torch.arange(6) < rows
+        torch.testing.assert_close(jit(data, mask), function(data, mask))
+
+
 @pytest.mark.parametrize("name", EXACT_LENGTH)
 def test_other_uses_get_a_graph_for_each_length(name, no_inductor):
     assert follows_stock(program_of(EXACT_LENGTH[name], [30, 7, 25]), steps=7).compilations == 3
