@@ -27,7 +27,9 @@ from pyro_amp.jit.refusal import Refusal
 from pyro_amp.jit.state.trust import is_trusted
 
 aten = torch.ops.aten
-_FEW_ROWS, _MOST_PADDING = 64, 4  # A graph serves a range of lengths that spans this factor.
+# A graph serves a range of lengths that spans this factor, or all up to a usual batch size: there
+# the length swings most, and a step that tries the wrong range first takes twice as long.
+_MOST_PADDING, _FEW_ROWS = 4, 512
 # Beyond pointwise operators, and those that are told which dimension to work along.
 _ROW_BY_ROW = frozenset(
     "_to_copy _unsafe_view addmm alias binary_cross_entropy binary_cross_entropy_backward "

@@ -16,7 +16,12 @@ from pyro.optim.dct_adam import DCTAdam
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyro_amp._internal._upstream import HAS_FUSED_UPDATES, has_step_hooks, set_grad_enabled
+from pyro_amp._internal._upstream import (
+    HAS_FUSED_UPDATES,
+    has_step_hooks,
+    set_grad_enabled,
+    step_hooks,
+)
 from pyro_amp.optim.kernels import KERNELS, StepCounts
 from pyro_amp.optim.rules import ParamGroup
 
@@ -74,12 +79,12 @@ class Batch:
         self.optimizers, self.params = optimizers, params
         self._groups = [dict(optimizer.param_groups[0]) for optimizer in optimizers]
         self._kernel = KERNELS.get(type(optimizers[0])) if fusable and HAS_FUSED_UPDATES else None
-        self._counts = StepCounts()
+        self._counts, self._hooks = StepCounts(), step_hooks(optimizers)
 
     def is_current(self) -> bool:
         """False once a scheduler or a user has changed an option, or added a hook."""
         groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
-        return groups == self._groups and not has_step_hooks(*self.optimizers)
+        return groups == self._groups and not any(self._hooks)
 
     def step(self) -> None:
         options = self._groups[0].copy()

@@ -86,7 +86,7 @@ def test_a_selection_that_outgrows_its_padding_gets_another_graph(name, no_induc
     def statistic(x, mask):
         return (ONE_GRAPH | NEED_ROWS)[name](x, mask) / 1000
 
-    follows_stock(program_of(statistic, [30, 31, 990, 200, 68, 2], rows=1000), 7, most_graphs=6)
+    follows_stock(program_of(statistic, [30, 31, 3990, 900, 300, 2], rows=4000), 7, most_graphs=6)
 
 
 @pytest.mark.parametrize("statistic", [torch.max, torch.amin])

@@ -22,7 +22,7 @@ from pyro_amp.jit.refusal import Refusal
 
 # Seconds of compiling on a machine that has never compiled anything: for any graph, for one with
 # loops of its own, for each operation, and for each one in a fused loop.
-_START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.2, 0.25, 8e-5, 4e-3
+_START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.15, 0.2, 8e-5, 4e-3
 _UNNOTICED = 0.25  # Seconds that need not be earned first.
 _FEWEST_RUNS = 4  # A graph that is seldom used must not start the compiler.
 
