@@ -99,9 +99,7 @@ class Jit(Generic[Result]):
     ) -> CallResult[Result] | None:
         """Run a program. If its guard or a check fails, nothing changes, and this gives None."""
         inputs = program.inputs_for(args)
-        if inputs is None:
-            return None
-        if program.early_test and program.early_test.failures(inputs):
+        if inputs is None or (program.early_test and program.early_test.failures(inputs)):
             return None
         is_due = program.runs >= program.next_check
         if is_due and not self._programs.agrees_with_eager(program, args, inputs):

@@ -194,7 +194,7 @@ class Padding(upstream.DispatchMode):
         lengths = {n for tensor in tensors for n in tensor.shape if n in self.selections}
         if not lengths or name in _NEED_ONLY_A_DTYPE:
             result = func(*args, **kwargs)
-            is_random = torch.Tag.nondeterministic_seeded in func.tags
+            is_random = "nondeterministic_seeded" in upstream.tags(func)
             if is_random and any(map(self.padded_dims, find(Tensor, [result]))):
                 raise self.refuse(func)
             return result
@@ -244,9 +244,9 @@ class Padding(upstream.DispatchMode):
             self._exclude_one_row(lengths & self._made_contiguous, func)
 
     def _is_row_by_row(self, func: OpOverload, name: str, args: tuple, kwargs: dict) -> bool:
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if "nondeterministic_seeded" in upstream.tags(func):
             return False
-        if name in _ROW_BY_ROW or torch.Tag.pointwise in func.tags:
+        if name in _ROW_BY_ROW or "pointwise" in upstream.tags(func):
             return True
         if name == "constant_pad_nd":  # Its amounts come in pairs, from the last dimension on.
             return max(self.padded_dims(args[0])) < args[0].dim() - len(args[1]) // 2

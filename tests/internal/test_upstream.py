@@ -349,3 +349,10 @@ def test_a_masked_distribution_keeps_its_mask():
     mask = torch.tensor([True, False])
     assert torch.equal(upstream.own_mask(dist.Normal(torch.zeros(2), 1.0).mask(mask)), mask)
     assert upstream.own_mask(dist.Normal(0.0, 1.0).mask(False)) is False
+
+
+def test_only_an_operator_that_just_calls_others_has_a_composite_kernel():
+    aten = torch.ops.aten
+    assert upstream.composite_kernel(aten.is_nonzero.default)(torch.ones(())) is True
+    assert upstream.composite_kernel(aten.add.Tensor) is None
+    assert upstream.composite_kernel(aten.silu_backward.default) is None  # It has both kinds.

@@ -9,6 +9,7 @@ import sysconfig
 from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from importlib.util import resolve_name
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Self
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
+from pyro_amp._internal.garbage import gc_paused
 from pyro_amp.jit import structure
 from pyro_amp.jit.numbers import Number
 from pyro_amp.jit.refusal import Refusal, summary
@@ -104,9 +106,8 @@ class Observer:
         return self.first_contents[id(container)].contents
 
     def __enter__(self) -> Self:
-        self._previous, self._collects = sys.gettrace(), gc.isenabled()
-        if self._collects:
-            gc.disable()  # Finalisers are not part of the call.
+        self._previous, self._pause = sys.gettrace(), ExitStack()
+        self._pause.enter_context(gc_paused())  # Finalisers are not part of the call.
         sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to hear of it beforehand.
         sys.settrace(self._on_call)
         return self
@@ -114,8 +115,7 @@ class Observer:
     def __exit__(self, *exception: object) -> None:
         was_displaced = sys.gettrace() != self._on_call
         sys.settrace(self._previous)
-        if self._collects:
-            gc.enable()
+        self._pause.close()
         if was_displaced or (self.watched_code and not self._has_seen_instructions):
             self.unknown = self.unknown or Refusal(
                 "another tracer took over while the step was being watched", "Turn it off."

@@ -25,7 +25,7 @@ def _writing_form(func: upstream.OpOverload) -> tuple[Callable, str] | None:
     """A form that writes to a given tensor, which saves a copy; and that argument's name."""
     if str(func) == "aten._to_copy.default":
         return lambda x, out, **_: out.copy_(x), "out"
-    if func in _PRODUCTS or torch.Tag.pointwise in func.tags:
+    if func in _PRODUCTS or "pointwise" in upstream.tags(func):
         wanted = [(a.name, a.type) for a in upstream.schema(func).arguments]
         for form in map(partial(getattr, func.overloadpacket), func.overloadpacket.overloads()):
             given = upstream.schema(form).arguments
