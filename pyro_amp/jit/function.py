@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, Generic, NamedTuple
 
 from torch import Tensor
@@ -123,7 +124,7 @@ class Jit(Generic[Result]):
             most, feeds = self._block(program, args, most, upcoming) if most > 1 else (1, {})
             table = effect.coefficients(most)
             most = len(table) if most > 1 else 1
-            given = [*inputs, *program.effect_inputs, table]
+            given = [*inputs, *compress(effect.tensors, program.is_extra_input), table]
             feeds[len(given) - 1] = table
             code = tier.ready.get(effect.key) or self.tiers.code(tier, effect.key, _first(given))
             if program.can_repeat:

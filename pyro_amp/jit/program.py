@@ -90,19 +90,20 @@ class Program:
         self.numbers = {name: repr(value) for name, value in named.items()}
         self.generality = Generality()
         self.effect: Effect | None = None  # The last that it ran with,
-        self.effect_inputs: list[Tensor] = []  # and the inputs which that adds to the graph's.
+        self.is_extra_input: list[bool] = []  # and which of its tensors the graph does not have.
         self.early_test: EarlyTest | None = None
         self.runs = self.misses = self.eager_calls_since_run = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
     def join(self, effect: Effect, inputs: list[Tensor]) -> None:
         """Get ready to run with this effect."""
-        known = {id(tensor): position for position, tensor in enumerate(inputs)}
+        # Only parameters are sure to be the same inputs in the next run.
+        known = {id(t): position for position, t in enumerate(inputs) if t.requires_grad}
         positions = [known.get(id(tensor)) for tensor in effect.tensors]
         if effect.key not in (variants := self.tier.variants):
             variants[effect.key] = with_effect(self.graph, self._result_size, effect, positions)
         self.effect = effect
-        self.effect_inputs = [t for t, at in zip(effect.tensors, positions) if at is None]
+        self.is_extra_input = [position is None for position in positions]
 
     def run(self, code: Code, inputs: list[Tensor]) -> list[Tensor] | None:
         """Run once and redo the writes in Python. Gives the outputs, or None if it was flagged."""

@@ -59,14 +59,20 @@ PYRO = Host(
 PYRO_WITH_GRADIENTS = PYRO._replace(obstacle=partial(_obstacle, True))
 
 
-def report_params(params: dict[str, Tensor]) -> None:
-    """Show the parameters to Pyro's `SVI`, which learns them from sites that a graph skips."""
+def param_sites(params: dict[str, Tensor]) -> dict[str, dict]:
+    """A site for each parameter, with all that Pyro's `SVI` asks of one."""
+    values = {name: SimpleNamespace(unconstrained=weakref.ref(p)) for name, p in params.items()}
+    return {name: {"type": "param", "name": name, "value": value} for name, value in values.items()}
+
+
+def report_params(params: dict[str, Tensor], sites: dict[str, dict] | None = None) -> None:
+    """Show the parameters to Pyro's `SVI`, which learns them from sites that a graph skips.
+
+    Pass their `param_sites` if you have them.
+    """
     for handler in HANDLER_STACK:
         if type(handler) is TraceMessenger and handler.param_only:
-            nodes = handler.trace.nodes
-            for name, leaf in params.items():
-                value = SimpleNamespace(unconstrained=weakref.ref(leaf))  # All that it asks for.
-                nodes[name] = {"type": "param", "name": name, "value": value}
+            handler.trace.nodes.update(sites or param_sites(params))  # type: ignore[arg-type]
 
 
 class _FixedShapeDice(TorchFunctionMode):

@@ -105,9 +105,8 @@ class AmpELBO(ELBO):
 
     def loss_and_grads(self, model: Callable, guide: Callable, *args: Any, **kwargs: Any) -> float:
         """Add the true, unscaled gradients to each parameter's `.grad`, and return the loss."""
-        return _noting_nan(
-            self.objective.step(self.call_type(self, model, guide, args, kwargs)).loss
-        )
+        call = self.call_type(self, model, guide, args, kwargs)
+        return _noting_nan(self.objective.accumulate(call))
 
     def state_dict(self) -> dict[str, float]:
         """The float16 loss scale, and how long it has held."""
