@@ -143,6 +143,7 @@ class Tiers:
             backend, graph = tier.backend, tier.variants[key]
             try:
                 executable = self._build(tier, key)
+                executable.optimize(tier.counts.runs)
                 if backend.compile is not REPLAY.compile:
                     _verify(backend, executable, tier.executable(REPLAY, key), graph, inputs)
             except Refusal as refusal:

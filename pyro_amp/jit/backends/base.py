@@ -43,6 +43,9 @@ class Executable(ABC):
             numbers.append(outputs[0].item())
         return numbers
 
+    def optimize(self, runs: int) -> None:  # noqa: B027
+        """Get faster, if that pays for a graph that has made so many runs. No result may change."""
+
     def release_memory(self) -> None:  # noqa: B027
         """Let go of large buffers that are kept between runs."""
 

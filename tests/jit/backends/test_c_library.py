@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from pyro_amp.jit.backends.c import C, cache, library
+from pyro_amp.jit import Jit
+from pyro_amp.jit.backends import c
+from pyro_amp.jit.backends.c import C, cache, library, linker
 from pyro_amp.jit.refusal import Refusal
 from tests.jit.backends.graphs import record
 
@@ -32,7 +34,7 @@ class Setting:
         if in_new_process:
             self._monkeypatch.setattr(library, "_loaded", {})
         part = library.Part(f"answer {number}", f"int answer(void) {{ return {number}; }}")
-        return library.load([part])[0].answer()
+        return library.load([part])[part.name].answer()
 
     def use_script(self, commands):
         self.compiler.write_text(f"#!/bin/sh\n{commands}\n")
@@ -187,3 +189,72 @@ def test_a_missing_or_broken_compiler_is_named(setting, monkeypatch, compiler, m
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(Refusal, match=message):
         setting.answer()
+
+
+def short_and_long(dtype=torch.float32):
+    """The same arithmetic on 3 numbers and on 100, which asks for scalar and for vector kernels."""
+    odd = torch.tensor([0.0, -0.0, 1e-42, torch.inf, -torch.inf, torch.nan, 1.0], dtype=dtype)
+    x, y = torch.randn(2, 100, dtype=dtype)
+    x[:49], y[:49] = odd.repeat(7), odd.repeat_interleave(7)
+    finite = torch.randn(100, dtype=dtype)
+
+    def arithmetic(x, y, finite):
+        exact = [x + y, x - 0.1, x * y, x / y, -x, x.where(x > y, y), ((x < y) | (x == 1)).to(x)]
+        return [*exact, finite.exp(), finite.sum(), finite.abs().log(), finite.addcmul(x, y)]
+
+    return lambda: [*arithmetic(x[:3], y[:3], finite[:3]), *arithmetic(x, y, finite)]
+
+
+@pytest.fixture
+def built_kernels(setting, monkeypatch):
+    """The number of parts in each run of the compiler, on a machine that has built none."""
+    counts, build = [], library.build
+    monkeypatch.setattr(library, "_loaded", {})
+    monkeypatch.setattr(library, "build", lambda *a: counts.append(len(a[1])) or build(*a))
+    c._linked.cache_clear()
+    return counts
+
+
+def bits(tensors):
+    return [tensor.nan_to_num(7.0, torch.inf, -torch.inf).numpy().tobytes() for tensor in tensors]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_small_vector_kernels_are_built_late_and_change_no_bit(built_kernels, dtype):
+    function = short_and_long(dtype)
+    graph, inputs = record(function)
+    executable = C.compile(graph)
+    early = executable.run(inputs)[1]
+    torch.testing.assert_close(early, function(), equal_nan=True)
+    executable.optimize(linker.MANY_RUNS - 1)
+    assert len(built_kernels) == 1
+    executable.optimize(linker.MANY_RUNS)
+    assert len(built_kernels) == 2 and built_kernels[1] >= 7
+    assert bits(executable.run(inputs)[1]) == bits(early)
+
+
+def test_a_later_program_gets_those_kernels_at_once(built_kernels):
+    graph, _ = record(short_and_long())
+    first = C.compile(graph)
+    first.optimize(linker.MANY_RUNS)
+    c._linked.cache_clear()
+    assert C.compile(graph)._program.operations == first._program.operations
+    assert len(built_kernels) == 2
+
+
+def test_a_long_run_builds_them_by_itself(built_kernels, c_backend, monkeypatch):
+    monkeypatch.setattr(linker, "MANY_RUNS", 100)
+    x = torch.randn(100)
+    jit = Jit(lambda x: (x[:3] + 2, x + 2), mode="strict")
+    for _ in range(1100):
+        jit(x)
+    assert len(built_kernels) == 2
+
+
+def test_a_run_goes_on_without_them_if_the_compiler_is_gone(built_kernels, setting):
+    graph, inputs = record(short_and_long())
+    executable = C.compile(graph)
+    early = executable.run(inputs)[1]
+    setting.compiler.unlink()
+    executable.optimize(linker.MANY_RUNS)
+    assert bits(executable.run(inputs)[1]) == bits(early)

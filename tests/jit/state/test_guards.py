@@ -288,6 +288,7 @@ def test_a_wrong_compilation_is_not_used(monkeypatch):
         code = REPLAY.compile(graph)
         return types.SimpleNamespace(
             run=lambda inputs: (0, [1.1 * output for output in code.run(inputs)[1]]),
+            optimize=code.optimize,
             release_memory=code.release_memory,
         )
 

@@ -22,7 +22,7 @@ from pyro_amp.jit.refusal import Refusal
 
 # Seconds of compiling on a machine that has never compiled anything: for any graph, for one with
 # loops of its own, for each operation, and for each one in a fused loop.
-_START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.15, 0.2, 8e-5, 4e-3
+_START, _OWN_LOOPS, _AN_OPERATION, _A_FUSED_OPERATION = 0.15, 0.1, 8e-5, 4e-3
 _UNNOTICED = 0.25  # Seconds that need not be earned first.
 _FEWEST_RUNS = 4  # A graph that is seldom used must not start the compiler.
 
@@ -40,9 +40,7 @@ def _linked(
     if cause := obstacle(graph):
         raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
     program = CProgram(graph, lanes, threads)
-    kernels, driver = linker.link(list(program.kernels), lanes)
-    program.link(kernels)
-    return program, driver
+    return program, linker.link(program)
 
 
 def needs_own_loops(graph: Graph) -> bool:

@@ -4,18 +4,20 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyro_amp.jit.backends.base import Executable
-from pyro_amp.jit.backends.c import calls
+from pyro_amp.jit.backends.c import calls, linker
 from pyro_amp.jit.backends.c.noise import Noise
 from pyro_amp.jit.backends.c.program import ARENA, FIRST_INPUT, NOISE, POOL, CProgram, Stage
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags, Graph
+from pyro_amp.jit.refusal import Refusal
 
 _NO_ROWS = array("q", [0])
 _address = Tensor.data_ptr
@@ -48,6 +50,11 @@ class CExecutable(Executable):
         stages = *program.operations, *program.effects
         self._stays_in_c = not any(isinstance(stage, Call) for stage in stages)
         self.release_memory()
+
+    def optimize(self, runs: int) -> None:
+        if runs >= linker.MANY_RUNS:
+            with suppress(Refusal):  # If the compiler is gone, the present kernels still serve.
+                linker.link(self._program, is_final=True)
 
     def release_memory(self) -> None:
         self._noise: Noise | None = None  # It stands for all that `_allocate` makes.

@@ -25,6 +25,12 @@ def has_vector_form(code: str, dtype: torch.dtype) -> bool:
     return dtype in FLOATS and functions_in(code).isdisjoint(ONLY_SCALAR)
 
 
+@cache
+def is_exact(code: str) -> bool:
+    """Whether it has only operations that give the same bits in a vector as one by one."""
+    return re.fullmatch(r"(\{\d+\}|sel|[-+*/<>=!&|^(), 01])*", code) is not None
+
+
 def lanes_of(dtype: torch.dtype, float32_lanes: int) -> int:
     """How many elements of this dtype a vector holds."""
     return float32_lanes // 2 if dtype is torch.float64 else float32_lanes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import WITH_VECTOR_FORM, functions_in, lanes_of
+from pyro_amp.jit.backends.c.expressions import WITH_VECTOR_FORM, functions_in, is_exact, lanes_of
 from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, vector_type
 from pyro_amp.jit.backends.c.statements import REDUCTIONS, Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
@@ -51,6 +51,16 @@ class Kernel(NamedTuple):
     # The views that are the same in every row, if it is staged and one is a sum of columns.
     same_in_rows: frozenset[int] = frozenset()
 
+    def scalar_twin(self) -> "Kernel | None":
+        """For a small vector kernel, one that gives the same bits from the same arguments."""
+        are_exact = (
+            line.action in ("store", "check") and is_exact(line.code) for line in self.lines
+        )
+        if not (self.is_vector and self.effort is Effort.LIGHT and all(are_exact)):
+            return None
+        steps = tuple(step if step is None else STRIDED for step in self.steps)
+        return self._replace(is_vector=False, real=None, steps=steps)
+
 
 class Launch(NamedTuple):
     kernel: Kernel
@@ -63,7 +73,10 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     first = group[0]
     if first.action == "routine":
         line = Line(first.action, first.code, first.dtype, (), None, 0)
-        kernel = Kernel(Effort.HEAVY, True, first.dtype, 4, (), (), (line,))
+        # These two keep so few sums in registers that more effort gains them nothing.
+        is_thin = first.shape[1] == 1 or first.code.startswith("narrow_product")
+        effort = Effort.USUAL if is_thin else Effort.HEAVY
+        kernel = Kernel(effort, True, first.dtype, 4, (), (), (line,))
         return Launch(
             kernel, first.shape, [(v, v.stride) for v in (*first.operands, *first.writes)]
         )

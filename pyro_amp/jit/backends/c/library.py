@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -120,18 +120,23 @@ def _open(content: bytes, cache_folder: Path | None) -> ctypes.CDLL:
     return _open_copy(content, cache_folder)
 
 
-def load(parts: Sequence[Part]) -> list[ctypes.CDLL]:
-    """A library for each part. What neither this process nor the cache has is built in one go."""
+def load(parts: Sequence[Part], optional: Collection[str] = ()) -> dict[str, ctypes.CDLL]:
+    """The library of each part, by the part's name.
+
+    What neither this process nor the cache has is built in one go, or left out if it is `optional`.
+    """
     first, *others = _compilers()
     try:
-        return _load(first, parts)
+        return _load(first, parts, optional)
     except Refusal as refusal:  # On a Mac without Apple's tools, `cc` is there and only fails.
         if refusal.is_transient or not others:
             raise
-    return _load(others[0], parts)
+    return _load(others[0], parts, optional)
 
 
-def _load(command: list[str], parts: Sequence[Part]) -> list[ctypes.CDLL]:
+def _load(
+    command: list[str], parts: Sequence[Part], optional: Collection[str]
+) -> dict[str, ctypes.CDLL]:
     command = [*command, *instructions()[1].split()]
     compiler = os.stat(command[0])
     system = platform.system(), platform.machine(), platform.libc_ver()
@@ -142,7 +147,8 @@ def _load(command: list[str], parts: Sequence[Part]) -> list[ctypes.CDLL]:
         folder = cache.usable_folder() if missing else None
         for content, held in cache.find(folder, missing) if folder else ():
             _loaded.update(dict.fromkeys(held, _open(content, folder)))
-        if missing := {key: part for key, part in missing.items() if key not in _loaded}:
+        missing = {k: p for k, p in missing.items() if k not in _loaded and p.name not in optional}
+        if missing:
             content = build(command, missing.values())
             _loaded.update(dict.fromkeys(missing, _open(content, folder)))
             if folder:
@@ -153,4 +159,4 @@ def _load(command: list[str], parts: Sequence[Part]) -> list[ctypes.CDLL]:
             f"compiled C code could not be built or loaded ({error})",
             "Check CC, and point TMPDIR at a folder where you may write and run programs.",
         ) from error
-    return [_loaded[key] for key in keys]
+    return {part.name: _loaded[key] for key, part in zip(keys, parts) if key in _loaded}

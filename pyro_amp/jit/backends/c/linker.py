@@ -2,6 +2,9 @@
 
 A kernel is named by the digest of its source, so any later graph finds it, whatever else the
 library that holds it was built for.
+
+Many vector kernels take milliseconds to build and save a fraction of a microsecond in a run. Until
+a graph has run for long, a scalar twin stands in for each of those that is not built yet.
 """
 
 import ctypes
@@ -15,8 +18,11 @@ from pyro_amp.jit.backends.c import library, printer
 from pyro_amp.jit.backends.c.cache import digest
 from pyro_amp.jit.backends.c.expressions import lanes_of
 from pyro_amp.jit.backends.c.kernels import Kernel
+from pyro_amp.jit.backends.c.program import CProgram
 
 _HEADERS = ("scalar.h", "vector.h", "special.h", "matrices.h")
+# A vector kernel for so few elements in a run saves what building it costs only in so many runs.
+_FEW_ELEMENTS, MANY_RUNS = 512, 16_384
 
 
 @cache
@@ -57,9 +63,23 @@ def parts(kernels: Sequence[Kernel], lanes: int) -> list[library.Part]:
     return [*found, driver]
 
 
-def link(kernels: Sequence[Kernel], lanes: int) -> tuple[list[int], ctypes.CDLL]:
-    """The address of each kernel, and the library that has the driver."""
-    wanted = parts(kernels, lanes)
-    *libraries, driver = library.load(wanted)
-    symbols = (ctypes.c_char.in_dll(found, part.name) for part, found in zip(wanted, libraries))
-    return list(map(ctypes.addressof, symbols)), driver
+def link(program: CProgram, is_final: bool = False) -> ctypes.CDLL:
+    """Link its tables, with no stand-ins if `is_final`, and give the library of the driver."""
+    kernels = list(program.kernels)
+    stand_ins = {
+        kernel: twin
+        for kernel, elements in program.kernels.items()
+        if elements <= _FEW_ELEMENTS and not is_final
+        if (twin := kernel.scalar_twin()) and twin in program.kernels
+    }
+    *wanted, driver = parts(kernels, program.lanes)
+    part_of = dict(zip(kernels, wanted))
+    libraries = library.load([*wanted, driver], optional={part_of[k].name for k in stand_ins})
+
+    def address(kernel: Kernel) -> int:
+        if (name := part_of[kernel].name) not in libraries:
+            return address(stand_ins[kernel])
+        return ctypes.addressof(ctypes.c_char.in_dll(libraries[name], name))
+
+    program.link({kernel: address(kernel) for kernel in kernels})
+    return libraries[driver.name]

@@ -179,6 +179,8 @@ class _Printer:
             nest = loops.in_strips(kernel.depth, row)
         else:
             nest = (loops.by_vector if kernel.is_vector else loops.by_element)(kernel.depth, row)
+        if not self._failures:  # Even unused flags take the compiler time.
+            return "\n".join([*self._arguments, *arrays, *nest, "return 0;"])
         start = "mask flags = {0};" if kernel.is_vector else "int flags = 0;"
         end = "return across_or(flags);" if kernel.is_vector else "return flags;"
         return "\n".join([*self._arguments, start, *arrays, *nest, end])

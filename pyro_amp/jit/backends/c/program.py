@@ -2,8 +2,8 @@
 
 import math
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, groupby, takewhile
 
 from pyro_amp.jit.backends.c.kernels import Kernel, Launch, launch
@@ -61,20 +61,19 @@ class CProgram:
             for task in tasks
         ]
         self.arena_bytes = self._plan(launches, last)
-        self.kernels: dict[Kernel, int] = {}
+        self.lanes = lanes
+        self.kernels = Counter[Kernel]()  # How many elements each one handles in a run.
+        self._kernel_cells: list[tuple[array, int, Kernel]] = []  # Where their addresses belong.
         count = len(operations) - len(self.draws)
         self.operations, self.effects = (
             self._stages(launches[:count]),
             self._stages(launches[count:]),
         )
 
-    def link(self, addresses: Sequence[int]) -> None:
-        """Put each kernel's address, given in the order of `kernels`, in place of its number."""
-        for table in (*self.operations, *self.effects):
-            row = 0
-            while isinstance(table, array) and table[row]:
-                table[row + 2] = addresses[table[row + 2]]
-                row += table[row]
+    def link(self, addresses: Mapping[Kernel, int]) -> None:
+        """Have the tables call each kernel at this address."""
+        for table, position, kernel in self._kernel_cells:
+            table[position] = addresses[kernel]
 
     def _needs_no_input(self, task: Call | list[FusedStatements]) -> bool:
         return isinstance(task, Call) and all(
@@ -120,7 +119,9 @@ class CProgram:
         table = array("q")
         for parts in tasks:
             for kernel, lengths, views in parts:
-                row = [len(parts), self.kernels.setdefault(kernel, len(self.kernels)), *lengths]
+                self.kernels[kernel] += math.prod(lengths)
+                self._kernel_cells.append((table, len(table) + 2, kernel))
+                row = [len(parts), 0, *lengths]
                 for view, steps in views:
                     base, start = self.places[view.memory]
                     row += (base << 40) + start + view.offset * view.dtype.itemsize, *steps
