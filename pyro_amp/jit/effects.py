@@ -1,4 +1,4 @@
-"""In-place work that follows a function's result inside its graph: an optimizer's update."""
+"""In-place work that follows a function's result inside its graph, such as an update."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -17,7 +17,7 @@ class Effect(Protocol):
     """In-place changes to `tensors`, made only if all of a run's checks hold."""
 
     key: str  # Equal for effects whose `apply` does the same to tensors of the same kinds.
-    tensors: list[Tensor]  # Those that are no parameters may be others of their kinds in each run.
+    tensors: list[Tensor]  # Read at each run. Any but a parameter may be new, with the same layout.
 
     def apply(self, outputs: list[Tensor], tensors: list[Tensor], coefficients: Tensor) -> None:
         """Make the changes. It is recorded once, on blanks for the result's tensors and its own."""

@@ -90,14 +90,14 @@ class Program:
         self.numbers = {name: repr(value) for name, value in named.items()}
         self.generality = Generality()
         self.effect: Effect | None = None  # The last that it ran with,
-        self.is_extra_input: list[bool] = []  # and which of its tensors the graph does not have.
+        self.is_extra_input: list[bool] = []  # and which of its tensors go as extra inputs.
         self.early_test: EarlyTest | None = None
         self.runs = self.misses = self.eager_calls_since_run = 0
         self.runs_checked = self.last_checked_call = self.next_check = 0
 
     def join(self, effect: Effect, inputs: list[Tensor]) -> None:
         """Get ready to run with this effect."""
-        # Only parameters are sure to be the same inputs in the next run.
+        # Only parameters stay the same inputs. A `.grad` that the model reads may be replaced.
         known = {id(t): position for position, t in enumerate(inputs) if t.requires_grad}
         positions = [known.get(id(tensor)) for tensor in effect.tensors]
         if effect.key not in (variants := self.tier.variants):

@@ -238,6 +238,7 @@ class Programs(Generic[Result]):
         has_doubled = program.runs.bit_length() > program.runs_checked.bit_length()
         if program.runs > FIRST_CHECK and (has_doubled or program.runs >= program.next_check):
             # Values are now unlike those that it was built on, so compare its back end again.
+            # That is also when the back end builds what it has put off.
             program.tier.ready.clear()
         program.runs_checked, program.last_checked_call = program.runs, calls
         is_slow = reporter.backend == "replay" or program.graph.mean_result_size > HEAVY_ELEMENTS

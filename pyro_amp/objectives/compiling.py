@@ -65,14 +65,16 @@ def param_sites(params: dict[str, Tensor]) -> dict[str, dict]:
     return {name: {"type": "param", "name": name, "value": value} for name, value in values.items()}
 
 
-def report_params(params: dict[str, Tensor], sites: dict[str, dict] | None = None) -> None:
-    """Show the parameters to Pyro's `SVI`, which learns them from sites that a graph skips.
-
-    Pass their `param_sites` if you have them.
-    """
+def report_sites(sites: dict[str, dict]) -> None:
+    """Show these to Pyro's `SVI`, which learns the parameters from sites that a graph skips."""
     for handler in HANDLER_STACK:
         if type(handler) is TraceMessenger and handler.param_only:
-            handler.trace.nodes.update(sites or param_sites(params))  # type: ignore[arg-type]
+            handler.trace.nodes.update(sites)  # type: ignore[arg-type]
+
+
+def report_params(params: dict[str, Tensor]) -> None:
+    if HANDLER_STACK:
+        report_sites(param_sites(params))
 
 
 class _FixedShapeDice(TorchFunctionMode):

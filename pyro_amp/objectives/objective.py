@@ -16,7 +16,7 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp._internal.warnings import warn
 from pyro_amp.jit import CompileStatus, Effect, Jit, is_recording
 from pyro_amp.objectives import compiling
-from pyro_amp.objectives.accumulation import Accumulation
+from pyro_amp.objectives.accumulation import Accumulations
 from pyro_amp.objectives.evaluation import CompiledGradients, CompiledValue
 from pyro_amp.objectives.faults import first_fault
 from pyro_amp.objectives.passes import (
@@ -56,7 +56,7 @@ class Objective:
             "values": self._values,
             "detached": self._detached,
         }
-        self._accumulation: Accumulation | None = None
+        self._accumulations = Accumulations()
         self._passes = 0
         self._picks_float16 = False  # Whether `dtype=None` has met a layer that is fastest in it.
         self._noise: dict[str, Tensor] = {}  # The random state before the last eager pass.
@@ -106,7 +106,8 @@ class Objective:
 
         Args:
             plate: One whose rows the result is to have.
-            update_for: Gives the optimizer's update for a recorded step. Without it, none is made.
+            update_for: Gives what a graph is to do with its gradients, such as an optimizer's
+                update. If it does that, the outcome is `UPDATED`.
             upcoming: `call` with a `Feed` for each argument that differs between the steps.
         """
         if upstream.any_autocast_enabled():
@@ -135,15 +136,7 @@ class Objective:
 
     def accumulate(self, call: LossCall) -> float:
         """Add true gradients to `.grad`, inside the graph where that can be, and give the loss."""
-        result = self.step(call, None, self._accumulation_for)
-        if result.outcome is Outcome.UPDATED and self._accumulation:
-            compiling.report_params(result.params, self._accumulation.sites)
-        return result.loss
-
-    def _accumulation_for(self, step: Pass) -> Accumulation | None:
-        if self._accumulation is None or self._accumulation.step is not step:
-            self._accumulation = Accumulation(step)
-        return self._accumulation if self._accumulation.take_grads() else None
+        return self.step(call, None, self._accumulations.for_step).loss
 
     def _separate_pass(self, call: LossCall, plate: str | None, scale: float | None) -> Pass:
         """Compute the loss and gradients without touching `.grad`. This is what is compiled."""

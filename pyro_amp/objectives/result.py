@@ -12,7 +12,7 @@ class Outcome(Enum):
 
     UNCHECKED = auto()  # The gradients are in `.grad`, and may be anything.
     FINITE = auto()  # They are in `.grad`, and known to be finite.
-    UPDATED = auto()  # The graph's effect has used them: to move the parameters, or add to `.grad`.
+    UPDATED = auto()  # The graph has made the update that its caller gave it.
     INVALID = auto()  # There are no gradients to use, so the step is to be skipped.
 
 

@@ -9,6 +9,7 @@ import torch
 from pyro.infer import SVI, Trace_ELBO
 
 from pyro_amp import AmpTraceELBO
+from pyro_amp.objectives import accumulation
 from pyro_amp.objectives.separate import Pass
 
 pytestmark = pytest.mark.usefixtures("c_backend")
@@ -49,15 +50,24 @@ def test_pyros_svi_takes_the_same_steps(deliveries):
     torch.testing.assert_close(found, run(Trace_ELBO()), rtol=1e-4, atol=1e-4)
 
 
+def test_batch_shapes_that_take_turns_each_keep_their_effect(monkeypatch):
+    made, sites = [], accumulation.param_sites
+    monkeypatch.setattr(accumulation, "param_sites", lambda params: made.append(1) or sites(params))
+    elbo, batches = AmpTraceELBO(), [torch.randn(SIDE, SIDE), torch.randn(1, SIDE)]
+    for data in batches * 20:
+        elbo.loss_and_grads(model, guide, data)
+    assert len(made) == 2
+
+
 def views_of_one_buffer(a, b, loc):
     flat = torch.ones(2 * SIDE**2 + 1)
     a.grad, b.grad = flat[1:].view(2, SIDE, SIDE)
     loc.grad = flat[0]
 
 
-def one_memory_for_two(a, b, loc):
-    a.grad = torch.ones_like(a)
-    b.grad = a.grad.detach()
+def overlapping(a, b, loc):
+    table = torch.ones(SIDE + 1, SIDE)
+    a.grad, b.grad = table[1:], table[:-1]
 
 
 EARLIER_GRADS = {
@@ -66,7 +76,7 @@ EARLIER_GRADS = {
     "transposed": lambda a, b, loc: setattr(a, "grad", torch.rand(SIDE, SIDE).t()),
     "sparse": lambda a, b, loc: setattr(a, "grad", torch.eye(SIDE).to_sparse()),
     "views of one buffer": views_of_one_buffer,
-    "one memory for two": one_memory_for_two,
+    "overlapping": overlapping,
     "hooked": lambda a, b, loc: a.register_hook(lambda grad: 3 * grad),
 }
 

@@ -44,7 +44,7 @@ class Executable(ABC):
         return numbers
 
     def optimize(self, runs: int) -> None:  # noqa: B027
-        """Get faster, if that pays for a graph that has made so many runs. No result may change."""
+        """Build what was put off, if so many runs of the graph justify it. No result may change."""
 
     def release_memory(self) -> None:  # noqa: B027
         """Let go of large buffers that are kept between runs."""

@@ -46,7 +46,7 @@ def test_the_kernels_of_every_operator_build(target, start):
     ]
     chosen = list(operators.accepted(cases, dict.fromkeys(cases, layouts)))
     graph, _ = record(lambda: [t for _, f, args, _ in chosen for t in operators.flat(f(*args))])
-    parts = linker.parts(list(CProgram(graph, NEON_LANES, 1).kernels), NEON_LANES)
+    parts = linker.parts(list(CProgram(graph, NEON_LANES, 1).elements_by_kernel), NEON_LANES)
     built = library.build([*library.zig(), "-target", target], parts)
     assert built.startswith(start)
     assert all(part.name.encode() in built for part in parts[:-1])

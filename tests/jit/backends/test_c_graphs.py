@@ -115,7 +115,7 @@ def test_elementwise_work_is_never_stored():
 def test_the_source_depends_on_no_size_number_or_length_of_graph():
     def source(*functions):
         graph, _ = record(lambda: [x for function in functions for x in function()])
-        return linker.parts(list(program.CProgram(graph, lanes=8, threads=1).kernels), 8)
+        return linker.parts(list(program.CProgram(graph, lanes=8, threads=1).elements_by_kernel), 8)
 
     expected = source(likelihood(1000, 2.5))
     assert source(likelihood(333, 7.0)) == expected
@@ -143,7 +143,9 @@ def test_threads_give_the_same_bits_each_time_and_the_right_answer(monkeypatch):
 @pytest.mark.parametrize("rows, is_own", [(13, False), (14, True)])
 def test_needs_own_loops_says_whether_any_kernel_is_fused(rows, is_own):
     graph, _ = record(likelihood(rows, 2.5))
-    is_fused = any(len(kernel.lines) > 1 for kernel in program.CProgram(graph, 8, 1).kernels)
+    is_fused = any(
+        len(kernel.lines) > 1 for kernel in program.CProgram(graph, 8, 1).elements_by_kernel
+    )
     assert needs_own_loops(graph) == is_fused == is_own
 
 
@@ -164,7 +166,7 @@ def test_stages_and_panels_agree_with_torch(dtype, monkeypatch):
 
     graph, inputs = record(function)
     executable = C.compile(graph)
-    assert any(kernel.same_in_rows for kernel in program.CProgram(graph, 8, 2).kernels)
+    assert any(kernel.same_in_rows for kernel in program.CProgram(graph, 8, 2).elements_by_kernel)
     found = [*executable.run(inputs)[1], moment.clone()]
     moment.copy_(start)
     for result, expected in zip(found, [*function(), moment], strict=True):

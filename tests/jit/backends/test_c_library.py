@@ -242,6 +242,13 @@ def test_a_later_program_gets_those_kernels_at_once(built_kernels):
     assert len(built_kernels) == 2
 
 
+def test_a_kernel_that_is_put_off_may_have_the_source_of_one_that_is_not(built_kernels):
+    short, middling, long = map(torch.randn, (3, 100, 1000))
+    graph, inputs = record(lambda: [short * short, middling * middling, long**2])
+    expected = [short**2, middling**2, long**2]
+    torch.testing.assert_close(C.compile(graph).run(inputs)[1], expected)
+
+
 def test_a_long_run_builds_them_by_itself(built_kernels, c_backend, monkeypatch):
     monkeypatch.setattr(linker, "MANY_RUNS", 100)
     x = torch.randn(100)

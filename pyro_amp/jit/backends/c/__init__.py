@@ -1,6 +1,5 @@
 """The back end that prints plain C, and compiles in about a second."""
 
-import ctypes
 import math
 import os
 from functools import lru_cache
@@ -29,18 +28,15 @@ _FEWEST_RUNS = 4  # A graph that is seldom used must not start the compiler.
 
 def _compile(graph: Graph) -> Executable:
     lanes, compiler = library.instructions()[0], (os.environ.get("CC"), os.environ.get("PATH"))
-    return CExecutable(graph, *_linked(graph, lanes, torch.get_num_threads(), compiler))
+    return CExecutable(graph, _linked(graph, lanes, torch.get_num_threads(), compiler))
 
 
 @lru_cache(maxsize=16)  # Many small fits have equal graphs.
 @gc_paused()
-def _linked(
-    graph: Graph, lanes: int, threads: int, compiler: tuple
-) -> tuple[CProgram, ctypes.CDLL]:
+def _linked(graph: Graph, lanes: int, threads: int, compiler: tuple) -> linker.LinkedProgram:
     if cause := obstacle(graph):
         raise Refusal(f"the C back end cannot run {cause}", "Another back end can.")
-    program = CProgram(graph, lanes, threads)
-    return program, linker.link(program)
+    return linker.LinkedProgram(CProgram(graph, lanes, threads), lanes)
 
 
 def needs_own_loops(graph: Graph) -> bool:

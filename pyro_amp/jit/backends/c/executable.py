@@ -4,7 +4,6 @@ import ctypes
 import struct
 from array import array
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -13,11 +12,10 @@ from torch import Tensor
 from pyro_amp.jit.backends.base import Executable
 from pyro_amp.jit.backends.c import calls, linker
 from pyro_amp.jit.backends.c.noise import Noise
-from pyro_amp.jit.backends.c.program import ARENA, FIRST_INPUT, NOISE, POOL, CProgram, Stage
+from pyro_amp.jit.backends.c.program import ARENA, FIRST_INPUT, NOISE, POOL, Stage
 from pyro_amp.jit.backends.c.statements import Call
 from pyro_amp.jit.backends.c.views import View
 from pyro_amp.jit.graph import Flags, Graph
-from pyro_amp.jit.refusal import Refusal
 
 _NO_ROWS = array("q", [0])
 _address = Tensor.data_ptr
@@ -32,8 +30,9 @@ def _pointer(table: array) -> ctypes.c_void_p:
 class CExecutable(Executable):
     """Runs a graph's tables in C, and between them, the operators that only torch has."""
 
-    def __init__(self, graph: Graph, program: CProgram, library: ctypes.CDLL) -> None:
-        self._program, self._library = program, library
+    def __init__(self, graph: Graph, linked: linker.LinkedProgram) -> None:
+        program, library = linked.program, linked.driver
+        self._linked, self._program, self._library = linked, program, library
         library.repeat.restype = ctypes.c_int64
         library.use_team(getattr(ctypes.CDLL(None), "GOMP_parallel", None))
         self._bases = (ctypes.c_int64 * (FIRST_INPUT + len(program.outside)))()
@@ -53,8 +52,7 @@ class CExecutable(Executable):
 
     def optimize(self, runs: int) -> None:
         if runs >= linker.MANY_RUNS:
-            with suppress(Refusal):  # If the compiler is gone, the present kernels still serve.
-                linker.link(self._program, is_final=True)
+            self._linked.replace_stand_ins()
 
     def release_memory(self) -> None:
         self._noise: Noise | None = None  # It stands for all that `_allocate` makes.

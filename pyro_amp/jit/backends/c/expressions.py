@@ -26,7 +26,7 @@ def has_vector_form(code: str, dtype: torch.dtype) -> bool:
 
 
 @cache
-def is_exact(code: str) -> bool:
+def is_same_in_vectors(code: str) -> bool:
     """Whether it has only operations that give the same bits in a vector as one by one."""
     return re.fullmatch(r"(\{\d+\}|sel|[-+*/<>=!&|^(), 01])*", code) is not None
 

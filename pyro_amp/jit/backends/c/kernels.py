@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from pyro_amp.jit.backends.c.expressions import WITH_VECTOR_FORM, functions_in, is_exact, lanes_of
+from pyro_amp.jit.backends.c.expressions import (
+    WITH_VECTOR_FORM,
+    functions_in,
+    is_same_in_vectors,
+    lanes_of,
+)
 from pyro_amp.jit.backends.c.schedule import SMALLEST_FUSED, vector_type
 from pyro_amp.jit.backends.c.statements import REDUCTIONS, Statement
 from pyro_amp.jit.backends.c.views import Ints, View, merged
@@ -53,11 +58,11 @@ class Kernel(NamedTuple):
 
     def scalar_twin(self) -> "Kernel | None":
         """For a small vector kernel, one that gives the same bits from the same arguments."""
-        are_exact = (
-            line.action in ("store", "check") and is_exact(line.code) for line in self.lines
-        )
-        if not (self.is_vector and self.effort is Effort.LIGHT and all(are_exact)):
+        if not self.is_vector or self.effort is not Effort.LIGHT:
             return None
+        for line in self.lines:
+            if line.action not in ("store", "check") or not is_same_in_vectors(line.code):
+                return None
         steps = tuple(step if step is None else STRIDED for step in self.steps)
         return self._replace(is_vector=False, real=None, steps=steps)
 
@@ -73,8 +78,9 @@ def launch(group: list[Statement], lanes: int, is_local: Callable[[int], bool]) 
     first = group[0]
     if first.action == "routine":
         line = Line(first.action, first.code, first.dtype, (), None, 0)
-        # These two keep so few sums in registers that more effort gains them nothing.
-        is_thin = first.shape[1] == 1 or first.code.startswith("narrow_product")
+        # Products of one row, and narrow ones, hold too few sums to gain from more effort.
+        is_one_row = first.code.startswith("product") and first.shape[1] == 1
+        is_thin = is_one_row or first.code.startswith("narrow_product")
         effort = Effort.USUAL if is_thin else Effort.HEAVY
         kernel = Kernel(effort, True, first.dtype, 4, (), (), (line,))
         return Launch(

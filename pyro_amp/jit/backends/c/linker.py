@@ -3,12 +3,13 @@
 A kernel is named by the digest of its source, so any later graph finds it, whatever else the
 library that holds it was built for.
 
-Many vector kernels take milliseconds to build and save a fraction of a microsecond in a run. Until
-a graph has run for long, a scalar twin stands in for each of those that is not built yet.
+Many vector kernels take milliseconds to build and save a fraction of a microsecond in a run. Where
+a program needs their scalar twins anyway, those stand in until it has made many runs.
 """
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from pyro_amp.jit.backends.c.cache import digest
 from pyro_amp.jit.backends.c.expressions import lanes_of
 from pyro_amp.jit.backends.c.kernels import Kernel
 from pyro_amp.jit.backends.c.program import CProgram
+from pyro_amp.jit.refusal import Refusal
 
 _HEADERS = ("scalar.h", "vector.h", "special.h", "matrices.h")
-# A vector kernel for so few elements in a run saves what building it costs only in so many runs.
-_FEW_ELEMENTS, MANY_RUNS = 512, 16_384
+_FEW_ELEMENTS = 512  # In a run. A vector kernel for no more than these may be put off,
+MANY_RUNS = 16_384  # until it would have saved about what it costs to build.
 
 
 @cache
@@ -63,23 +65,37 @@ def parts(kernels: Sequence[Kernel], lanes: int) -> list[library.Part]:
     return [*found, driver]
 
 
-def link(program: CProgram, is_final: bool = False) -> ctypes.CDLL:
-    """Link its tables, with no stand-ins if `is_final`, and give the library of the driver."""
-    kernels = list(program.kernels)
-    stand_ins = {
-        kernel: twin
-        for kernel, elements in program.kernels.items()
-        if elements <= _FEW_ELEMENTS and not is_final
-        if (twin := kernel.scalar_twin()) and twin in program.kernels
-    }
-    *wanted, driver = parts(kernels, program.lanes)
-    part_of = dict(zip(kernels, wanted))
-    libraries = library.load([*wanted, driver], optional={part_of[k].name for k in stand_ins})
+def _address(loaded: ctypes.CDLL, name: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(loaded, name))
 
-    def address(kernel: Kernel) -> int:
-        if (name := part_of[kernel].name) not in libraries:
-            return address(stand_ins[kernel])
-        return ctypes.addressof(ctypes.c_char.in_dll(libraries[name], name))
 
-    program.link({kernel: address(kernel) for kernel in kernels})
-    return libraries[driver.name]
+class LinkedProgram:
+    """A program whose tables have the addresses of their kernels. `driver` runs them."""
+
+    def __init__(self, program: CProgram, lanes: int) -> None:
+        self.program, self._lanes = program, lanes
+        kernels = program.elements_by_kernel
+        stand_ins = {
+            kernel: twin
+            for kernel, elements in kernels.items()
+            if elements <= _FEW_ELEMENTS and (twin := kernel.scalar_twin()) and twin in kernels
+        }
+        wanted = parts(list(kernels), lanes)
+        names = {kernel: part.name for kernel, part in zip(kernels, wanted)}
+        # Two kernels can have one source, and so one name.
+        needed = {name for kernel, name in names.items() if kernel not in stand_ins}
+        libraries = library.load(wanted, optional=set(names.values()) - needed)
+        self.driver = libraries[wanted[-1].name]
+        self._put_off = [kernel for kernel, name in names.items() if name not in libraries]
+        names |= {kernel: names[stand_ins[kernel]] for kernel in self._put_off}
+        program.link({kernel: _address(libraries[name], name) for kernel, name in names.items()})
+
+    def replace_stand_ins(self) -> None:
+        """Build the kernels that were put off. If the compiler fails, the stand-ins stay."""
+        kernels, self._put_off = self._put_off, []
+        if kernels:
+            wanted = parts(kernels, self._lanes)[:-1]
+            with suppress(Refusal):
+                libraries = library.load(wanted)
+                addresses = (_address(libraries[part.name], part.name) for part in wanted)
+                self.program.link(dict(zip(kernels, addresses)))

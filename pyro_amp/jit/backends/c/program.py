@@ -61,8 +61,7 @@ class CProgram:
             for task in tasks
         ]
         self.arena_bytes = self._plan(launches, last)
-        self.lanes = lanes
-        self.kernels = Counter[Kernel]()  # How many elements each one handles in a run.
+        self.elements_by_kernel = Counter[Kernel]()  # In one run.
         self._kernel_cells: list[tuple[array, int, Kernel]] = []  # Where their addresses belong.
         count = len(operations) - len(self.draws)
         self.operations, self.effects = (
@@ -71,9 +70,9 @@ class CProgram:
         )
 
     def link(self, addresses: Mapping[Kernel, int]) -> None:
-        """Have the tables call each kernel at this address."""
+        """Have the tables call these kernels at these addresses."""
         for table, position, kernel in self._kernel_cells:
-            table[position] = addresses[kernel]
+            table[position] = addresses.get(kernel, table[position])
 
     def _needs_no_input(self, task: Call | list[FusedStatements]) -> bool:
         return isinstance(task, Call) and all(
@@ -119,7 +118,7 @@ class CProgram:
         table = array("q")
         for parts in tasks:
             for kernel, lengths, views in parts:
-                self.kernels[kernel] += math.prod(lengths)
+                self.elements_by_kernel[kernel] += math.prod(lengths)
                 self._kernel_cells.append((table, len(table) + 2, kernel))
                 row = [len(parts), 0, *lengths]
                 for view, steps in views:
