@@ -111,8 +111,8 @@ INDEX_WRITES = frozenset(
     getattr(torch.ops.aten, name).default
     for name in ("index_put", "index_put_", "_index_put_impl_")
 )
-# The modules through which a call of a tensor's method passes on its way to a function mode.
-FORWARDERS = ("torch.overrides", "torch._tensor")
+# The modules through which a tensor's method, or `backward`, passes on its way to a function mode.
+FORWARDERS = ("torch.overrides", "torch._tensor", "torch.autograd")
 # The type of an operator such as `aten.add.Tensor`, for annotations.
 OpOverload = torch._ops.OpOverload
 

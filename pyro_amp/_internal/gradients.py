@@ -1,6 +1,6 @@
 """Keeping one pass's gradients apart from those already accumulated."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,11 @@ def accumulate(leaf: Tensor, grad: Tensor) -> None:
         held.add_(grad)
 
 
+def accesses_grad(func: Callable) -> bool:
+    """Whether this call, as a function mode gets it, reads, sets or deletes a `.grad`."""
+    return getattr(func, "__self__", None) is Tensor.grad
+
+
 class GradientStash:
     """Sets `.grad` aside, so that what comes next can be judged, then kept or dropped."""
 
@@ -50,6 +55,10 @@ class GradientStash:
         # A reentrant checkpoint hides its leaves from the graph.
         self.hold(param for module in modules for param in module.parameters(recurse=False))
         self.hold(stored_params().values())
+
+    def reveal(self, leaf: Tensor) -> None:
+        """Get ready for other code to read or set `leaf.grad`."""
+        self.hold([leaf])
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Count the gradients of leaves that did not exist at `hold` as new."""

@@ -29,6 +29,8 @@ class Host(NamedTuple):
     # Whether an object's attribute holds notes that only the library itself looks at.
     is_scratch: Callable[[object, str], bool] = lambda holder, name: False
     differentiates_later: bool = False  # Whether a `backward` may start from what a call stores.
+    # Whether a graph can repeat the use of `.grad` or `backward` that others' code is now making.
+    allows_gradient_use: Callable[[], bool] = lambda: True
 
     def snapshot(self, observer: Observer, args: tuple) -> Snapshot:
         given = structure.leaves("args", args).values()

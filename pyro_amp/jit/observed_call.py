@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import OpOverload
+from pyro_amp._internal.gradients import accesses_grad
 from pyro_amp._internal.nested import find
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit.backends.costs import Work
+from pyro_amp.jit.callers import calling_frame, module_of
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.padding import selects_by_mask
@@ -27,6 +29,10 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _OTHER_THREAD = (
     "another thread draws from torch's global generator, which recording would rewind",
     "Give that thread a torch.Generator of its own.",
+)
+_USES_GRADIENTS = (
+    "the model calls `backward` or uses `.grad`, which a graph fills only later",
+    "Do that in the training loop, or use torch.autograd.grad or pyro.factor.",
 )
 
 
@@ -43,10 +49,10 @@ class ObservedCall:
     def __init__(self, function: Callable, args: tuple, host: Host) -> None:
         self.before = Sandbox(random="torch", buffers=None)
         self.operators = _OperatorLog(self.before)
-        self.assignments = _DataAssignments(self.before)
         self.observer = observer = Observer(host.is_opaque)
+        self.functions = _FunctionLog(self.before, observer, host)
         tables = host.table_ids()
-        with as_on_the_cpu(), self.operators, self.assignments, observer:
+        with as_on_the_cpu(), self.operators, self.functions, observer:
             self.result = function(*args)
         self.operators.follow_random_state()
         self.is_setting_up = tables != host.table_ids()
@@ -69,7 +75,7 @@ class ObservedCall:
     def after(self) -> Sandbox:
         """A sandbox that redoes the call once it has been undone. Ask for it before that."""
         sandbox = Sandbox(random="torch", buffers=None)
-        for tensor in self.assignments.tensors:
+        for tensor in self.functions.with_new_data:
             sandbox.on_roll_back(_SET_DATA, tensor, tensor.data)
         sandbox.save(self.before.saved.values())
         for link, _, new in self.snapshot.changed_links():
@@ -149,18 +155,26 @@ class _OperatorLog(upstream.DispatchMode):
             return result
 
 
-class _DataAssignments(TorchFunctionMode):
-    """Notes each `tensor.data = ...`, which is no operator."""
+class _FunctionLog(TorchFunctionMode):
+    """Notes what is no operator: `tensor.data = ...`, and others' use of `.grad` or `backward`."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, observer: Observer, host: Host) -> None:
         super().__init__()
-        self.tensors: list[Tensor] = []
-        self._sandbox = sandbox
+        self.with_new_data: list[Tensor] = []
+        self._sandbox, self._observer, self._host = sandbox, observer, host
 
     def __torch_function__(
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         if func == _SET_DATA:
-            self.tensors.append(args[0])
+            self.with_new_data.append(args[0])
             self._sandbox.on_roll_back(_SET_DATA, args[0], args[0].data)
+        elif accesses_grad(func) or func is Tensor.backward or func is torch.autograd.backward:
+            frame, observer = calling_frame(), self._observer
+            is_foreign = not module_of(frame).startswith("pyro_amp.")
+            if is_foreign and not self._host.allows_gradient_use():
+                where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                observer.unknown = observer.unknown or Refusal(*_USES_GRADIENTS, where)
+            elif is_foreign and accesses_grad(func) and args[0].is_leaf:
+                observer.with_grad_in_use[id(args[0])] = args[0]
         return func(*args, **(kwargs or {}))

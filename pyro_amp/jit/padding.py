@@ -8,10 +8,8 @@ with the length unseen, so the caller also records with other primes, and compar
 """
 
 import math
-import sys
 from collections.abc import Callable, Collection, Iterable
 from itertools import count
-from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -21,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find
+from pyro_amp.jit.callers import calling_frame, module_of
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
@@ -290,7 +289,7 @@ class PaddedCalls(TorchFunctionMode):
             return variance.sqrt() if _SPREADS[func] else variance
         result = func(*args, **kwargs)
         reads_length = func in _LENGTH_READERS or isinstance(result, torch.Size)
-        if reads_length and not is_trusted(_calling_module(sys._getframe(1))):
+        if reads_length and not is_trusted(module_of(calling_frame())):
             lengths = result if isinstance(result, torch.Size) else [result]
             if any(n % padded == 0 for n in lengths for padded in padding.selections):
                 raise padding.refuse("the length")
@@ -310,13 +309,3 @@ class PaddedCalls(TorchFunctionMode):
         if kept:
             raise self._padding.refuse("mean")
         return total / self._terms(x, total.numel())
-
-
-def _calling_module(frame: FrameType | None) -> str | None:
-    """The module whose code made a call that function modes have been handed."""
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
-        if frame.f_code.co_name != "__torch_function__" and module not in upstream.FORWARDERS:
-            return module
-        frame = frame.f_back
-    return None

@@ -97,7 +97,7 @@ class Program:
 
     def join(self, effect: Effect, inputs: list[Tensor]) -> None:
         """Get ready to run with this effect."""
-        # Only parameters stay the same inputs. A `.grad` that the model reads may be replaced.
+        # Only parameters are sure to be the same inputs in the next run.
         known = {id(t): position for position, t in enumerate(inputs) if t.requires_grad}
         positions = [known.get(id(tensor)) for tensor in effect.tensors]
         if effect.key not in (variants := self.tier.variants):

@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 
@@ -28,6 +29,8 @@ from pyro_amp.precision.keep import regions
 
 _IN_A_HANDLER = Refusal("it runs inside a Pyro handler", "Wrap the model or guide in it instead.")
 _NO_GRADIENTS = Refusal("gradients are off", "Remove no_grad.")
+# A pass keeps its gradients apart. This is True while it lets other code use a whole `.grad`.
+is_grad_revealed = ContextVar("is_grad_revealed", default=False)
 
 
 def _is_machinery(value: object) -> bool:
@@ -55,6 +58,7 @@ PYRO = Host(
     is_opaque=_is_machinery,
     ignored={*BOOKKEEPING, HANDLER_STACK_NAME},
     is_scratch=_is_scratch,
+    allows_gradient_use=is_grad_revealed.get,
 )
 PYRO_WITH_GRADIENTS = PYRO._replace(obstacle=partial(_obstacle, True))
 

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from pyro_amp._internal.finite import all_finite
 from pyro_amp._internal.gradients import GradientStash, accumulate
 from pyro_amp._internal.params import ParamCollector
 from pyro_amp._internal.rows import Rows
+from pyro_amp.jit import Refusal, is_recording
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, Loss, LossCall, as_tensors, total
 from pyro_amp.objectives.picks import RowPicks
@@ -35,6 +36,20 @@ class Params(NamedTuple):
         return self.trained | alive
 
 
+class Replacement(NamedTuple):
+    """The whole `.grad`, earlier gradients included, of a leaf whose `.grad` the loss has used."""
+
+    leaf: Tensor
+    grad: Tensor | None
+    is_in_place: bool  # False if the loss assigned another tensor.
+
+    def deliver(self) -> None:
+        if self.is_in_place:
+            self.leaf.grad.copy_(self.grad)  # type: ignore[union-attr, arg-type]
+        else:
+            self.leaf.grad = self.grad
+
+
 class Pass(NamedTuple):
     """The loss and the gradients of one step, and all that an optimizer must know of them.
 
@@ -52,6 +67,7 @@ class Pass(NamedTuple):
     plates: dict[str, tuple[int, Tensor]]
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
     parts: tuple = ()  # If the loss is given as several, of which `loss` is the sum.
+    replaced: Sequence[Replacement] = ()
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -59,13 +75,16 @@ class Pass(NamedTuple):
 
     @property
     def can_be_updated_in_graph(self) -> bool:
-        return not (self.has_hooks or self.parts)
+        return not (self.has_hooks or self.parts or self.replaced)
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and all_finite(list(self.gradients.values()))
+        replacements = [each.grad for each in self.replaced if each.grad is not None]
+        return math.isfinite(self.loss) and all_finite([*self.gradients.values(), *replacements])
 
     def deliver(self) -> bool:
         """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
+        for replacement in self.replaced:
+            replacement.deliver()
         is_plain = not self.has_hooks and all(p.grad is None for p in self.params.values())
         rows, held, added = iter(self.rows), [], []
         for leaf, dim, grad in zip(self.leaves, self.dims, self.gradients.values()):
@@ -73,7 +92,7 @@ class Pass(NamedTuple):
                 accumulate(leaf, Rows(dim, next(rows)).sparse(grad, leaf.shape))
             elif self.has_hooks:
                 leaf.backward(grad)
-            elif (earlier := leaf.grad) is None or earlier.is_sparse:
+            elif (earlier := leaf.grad) is None or not _is_plain(earlier):
                 accumulate(leaf, grad)
             else:  # Pyro's SVI leaves zeros there. One call adds to them all.
                 held.append(earlier)
@@ -88,12 +107,17 @@ class Pass(NamedTuple):
             upstream.subsample_marks(leaf)[dim] = rows
 
 
+def _is_plain(grad: Tensor) -> bool:
+    return not (grad.is_sparse or grad.is_conj() or grad.is_neg())
+
+
 class HookHoldingStash(GradientStash):
     """A stash that also holds back gradient hooks, to run them once, on true gradients."""
 
     def __init__(self) -> None:
         super().__init__()
         self.hooks: dict[Tensor, list[tuple[dict, dict]]] = {}
+        self._revealed: dict[Tensor, Tensor | None] = {}  # Each with a copy of its earlier `.grad`.
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def hold(self, leaves: Iterable[Tensor]) -> None:
@@ -101,19 +125,45 @@ class HookHoldingStash(GradientStash):
             if leaf.grad is not None:
                 self._earlier.append((leaf, leaf.grad))
                 leaf.grad = None
-        super().hold(leaves := list(leaves))
+        super().hold(leaves := [leaf for leaf in leaves if leaf not in self._revealed])
         for leaf in leaves:
             for hooks in filter(None, upstream.gradient_hooks(leaf)):
                 self.hooks.setdefault(leaf, []).append((hooks, hooks.copy()))
                 hooks.clear()
 
+    def reveal(self, leaf: Tensor) -> None:
+        """Let `leaf.grad` be what it would be with no stash, until this one is closed."""
+        if leaf in self._revealed:
+            return
+        self.hold([leaf])
+        if leaf in self.hooks and is_recording():  # They would be in the graph, unguarded.
+            raise Refusal(
+                "the loss uses the `.grad` of a parameter with hooks", "Use one or the other."
+            )
+        new = [grad for owner, grad in self.gradients() if owner is leaf]
+        self._release_hooks(leaf)
+        held = self._held[leaf]
+        leaf.grad = self._revealed[leaf] = None if held is None else held.clone()
+        for grad in new:
+            leaf.backward(grad)
+
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
-        return [*self._earlier, *super().gradients()]
+        found = *self._earlier, *super().gradients()
+        return [(leaf, grad) for leaf, grad in found if leaf not in self._revealed]
+
+    def replacements(self) -> list[Replacement]:
+        return [
+            Replacement(leaf, leaf.grad, copy is not None and leaf.grad is copy)
+            for leaf, copy in self._revealed.items()
+        ]
+
+    def _release_hooks(self, leaf: Tensor) -> None:
+        for hooks, before in self.hooks.pop(leaf, ()):
+            hooks.update(before)
 
     def close(self) -> None:
-        for pairs in self.hooks.values():
-            for hooks, before in pairs:
-                hooks.update(before)
+        for leaf in list(self.hooks):
+            self._release_hooks(leaf)
         self.drop()
 
 
@@ -131,6 +181,7 @@ def separate_pass(
     """
     stash, picks, found = HookHoldingStash(), RowPicks(), []
     loss: Loss = math.inf
+    has_hooks, replaced = False, []
     with (
         closing(stash),
         call.surviving_float16(dtype, scale is not None) as policy,
@@ -140,6 +191,7 @@ def separate_pass(
     ):
         loss = (backward or call.backward)(policy, scale, stash, inspect)
         found = picks.gather(stash.gradients())
+        has_hooks, replaced = bool(stash.hooks), stash.replacements()
     names = {id(leaf): name for name, leaf in collector.params.items()}
     gradients: dict[str, Tensor] = {}
     for position, (leaf, grad, _) in enumerate(found):
@@ -153,7 +205,7 @@ def separate_pass(
         [rows and rows.dim for _, _, rows in found],
         [leaf for leaf, _, _ in found],
         Params.of(collector.params),
-        bool(stash.hooks),
+        has_hooks,
         policy.used_float16,
         {name: rows for name, rows in collector.plates.items() if name == plate},
         [
@@ -163,4 +215,5 @@ def separate_pass(
             if id(rows) in in_use and not picked
         ],
         as_tensors(loss) if isinstance(loss, tuple) else (),
+        replaced,
     )

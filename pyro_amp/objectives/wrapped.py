@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal.gradients import GradientStash
+from pyro_amp._internal.gradients import GradientStash, accesses_grad
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import is_recording
+from pyro_amp.objectives.compiling import is_grad_revealed
 from pyro_amp.objectives.masks import MaskedValues
 from pyro_amp.objectives.passes import Inspector, Loss, LossCall, backward, total
 from pyro_amp.precision.policy import Policy
@@ -74,7 +75,7 @@ def update_in_place(before: dict[str, Tensor]) -> None:
 
 
 class StashedBackward(TorchFunctionMode):
-    """Hands each backward pass that the loss itself starts to our `backward`."""
+    """Hands the loss's backward passes to our `backward`, and shows it all of `.grad`."""
 
     def __init__(self, stash: GradientStash, policy: Policy, scale: float | None) -> None:
         super().__init__()
@@ -84,8 +85,13 @@ class StashedBackward(TorchFunctionMode):
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         options = dict(kwargs or {})
-        if func is torch.autograd.grad:  # The loss may go on to assign to `.grad`.
-            self._stash.hold(t for t in args[1] if isinstance(t, Tensor) and t.is_leaf)
+        if accesses_grad(func) and args[0].is_leaf and args[0].requires_grad:
+            self._stash.reveal(args[0])
+            token = is_grad_revealed.set(True)
+            try:
+                return func(*args, **options)
+            finally:
+                is_grad_revealed.reset(token)
         if func is not Tensor.backward and func is not torch.autograd.backward:
             return func(*args, **options)
         gradients = options.pop("grad_tensors", options.pop("gradient", None))

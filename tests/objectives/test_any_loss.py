@@ -106,7 +106,9 @@ def test_a_seed_gives_the_wrapped_losss_run(name):
     for runner in (infer.SVI, SVI):
         loss = AmpLoss(make(), compile="strict")
         assert_same_run(run(build, loss, runner), expected)
-        assert loss.compile_status.compiled and loss.compile_status.compilations == 1
+        # The subclass uses `.grad`, which Pyro's SVI has filled from the second step on.
+        graphs = 1 + (name == "subclass" and runner is infer.SVI)
+        assert loss.compile_status.compiled and loss.compile_status.compilations == graphs
 
 
 @pytest.mark.parametrize("name", ["tail_adaptive", exhaustive("wake_sleep")])

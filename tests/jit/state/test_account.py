@@ -101,14 +101,6 @@ def _global_hook(patch):
     return lambda: net(torch.ones(())), change
 
 
-def _gradient(patch):
-    def change(value):
-        other.grad = torch.ones(()) if value == 8 else None
-
-    other = torch.ones((), requires_grad=True)
-    return lambda: 1.0 if other.grad is None else 3.0, change
-
-
 def _alias(patch):
     def change(value):
         pair[1] = pair[0] if value == 8 else torch.ones(2)
@@ -142,7 +134,7 @@ def _closure_that_a_library_holds(patch):
 
 
 GUARDED = [_environment, _absent_variable, _on_a_tensor, _later_on_a_tensor, _later_in_a_module]
-GUARDED += [_setting_of_pyro, _replaced_method, _replaced_function, _global_hook, _gradient, _alias]
+GUARDED += [_setting_of_pyro, _replaced_method, _replaced_function, _global_hook, _alias]
 GUARDED += [_shadowed_builtin, _closure_that_a_library_holds]
 
 
