@@ -113,6 +113,8 @@ INDEX_WRITES = frozenset(
 )
 # The modules through which a tensor's method, or `backward`, passes on its way to a function mode.
 FORWARDERS = ("torch.overrides", "torch._tensor", "torch.autograd")
+# Where a distribution keeps its shapes.
+STORED_SHAPES = frozenset({"_batch_shape", "_event_shape"})
 # The type of an operator such as `aten.add.Tensor`, for annotations.
 OpOverload = torch._ops.OpOverload
 

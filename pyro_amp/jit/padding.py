@@ -5,39 +5,44 @@ that no other dimension has, so it is recognised wherever it turns up, in backwa
 that treat each row by itself run as they are. Those that reduce or write back leave the padding
 out. Any other use is refused, and the caller then records the exact length. A library may compute
 with the length unseen, so the caller also records with other primes, and compares the constants.
+`padded_calls.py` keeps the length from the user's code.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal._upstream import OpOverload
 from pyro_amp._internal.nested import find
-from pyro_amp.jit.callers import calling_frame, module_of
 from pyro_amp.jit.graph import Graph
 from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
-from pyro_amp.jit.state.trust import is_trusted
 
 aten = torch.ops.aten
 # A graph serves a range of lengths that spans this factor, or all up to a usual batch size: there
 # the length swings most, and a step that tries the wrong range first takes twice as long.
 _MOST_PADDING, _FEW_ROWS = 4, 512
-# Beyond pointwise operators, and those that are told which dimension to work along.
+# These treat each row by itself, as pointwise operators do.
 _ROW_BY_ROW = frozenset(
-    "_to_copy _unsafe_view addmm alias binary_cross_entropy binary_cross_entropy_backward "
-    "binary_cross_entropy_with_logits bmm copy detach embedding "
-    "empty_like expand fill full_like gelu gelu_backward log_sigmoid_backward "
-    "log_sigmoid_forward masked_fill mm mv new_empty new_empty_strided new_full new_ones "
-    "new_zeros ones_like permute select_backward slice_backward squeeze stack t transpose "
+    "_to_copy _unsafe_view alias binary_cross_entropy binary_cross_entropy_backward "
+    "binary_cross_entropy_with_logits copy detach empty_like expand fill full_like gelu "
+    "gelu_backward log_sigmoid_backward log_sigmoid_forward masked_fill new_empty_strided "
+    "ones_like permute select_backward slice_backward squeeze stack t transpose "
     "unsqueeze view where zero zeros_like".split()
 )
+# These do if the `dim` that they work along is not padded in any operand.
+_ALONG_A_DIM = frozenset(
+    "_log_softmax _log_softmax_backward_data _softmax _softmax_backward_data argmax argmin cat "
+    "cummax cummin cumprod cumsum glu glu_backward kthvalue linalg_cross linalg_vector_norm "
+    "logcumsumexp mean prod scatter scatter_add select sort split split_with_sizes std topk "
+    "unbind var var_mean".split()
+)
+_LOOKUPS = frozenset({"embedding", "gather", "index_select"})  # Only their table must not be.
 _NEED_ONLY_A_DTYPE = frozenset({"new_empty", "new_full", "new_ones", "new_zeros"})
 _TAKE_A_VALUE = frozenset({"fill", "full", "full_like", "masked_fill", "new_full", "scalar_tensor"})
 # What a reduction or a product is not changed by.
@@ -47,7 +52,8 @@ _NEUTRAL: dict[str, float] = {
     **dict.fromkeys(["_is_all_true", "all"], 1),
     "logsumexp": -math.inf,
 }
-_TERMS_AT = {"embedding_dense_backward": [0], "index_add": [3]}  # Positions, where not all are.
+# The positions of the terms, where not all operands are.
+_TERMS_AT = {"addmm": [1, 2], "embedding_dense_backward": [0], "index_add": [3]}
 _IGNORE_COPIES = frozenset({"amax", "amin", "max", "min"})
 
 
@@ -221,7 +227,7 @@ class Padding(upstream.DispatchMode):
         keeps_rows = results and all(lengths <= set(t.shape) or not t.numel() for t in results)
         if name in ("view", "_unsafe_view"):
             keeps_rows = keeps_rows and self._outer_sizes(args[0]) == self._outer_sizes(result)
-        if not keeps_rows or not self._is_row_by_row(func, name, args, kwargs):
+        if not keeps_rows or not self._is_row_by_row(func, name, args, kwargs, results):
             raise self.refuse(func)
         return result
 
@@ -242,70 +248,28 @@ class Padding(upstream.DispatchMode):
         elif upstream.may_write(func):
             self._exclude_one_row(lengths & self._made_contiguous, func)
 
-    def _is_row_by_row(self, func: OpOverload, name: str, args: tuple, kwargs: dict) -> bool:
+    def _is_row_by_row(
+        self, func: OpOverload, name: str, args: tuple, kwargs: dict, results: list[Tensor]
+    ) -> bool:
         if "nondeterministic_seeded" in upstream.tags(func):
             return False
         if name in _ROW_BY_ROW or "pointwise" in upstream.tags(func):
             return True
+        first, *others = find(Tensor, args)
         if name == "constant_pad_nd":  # Its amounts come in pairs, from the last dimension on.
-            return max(self.padded_dims(args[0])) < args[0].dim() - len(args[1]) // 2
+            return max(self.padded_dims(first)) < first.dim() - len(args[1]) // 2
+        if name == "slice":
+            return self._padding_of(results[0]) == self._padding_of(first)
         declared = upstream.schema(func).arguments
         given = {a.name: a.default_value for a in declared} | kwargs
         given |= dict(zip((a.name for a in declared), args))
-        dims, first = given.get("dim"), find(Tensor, args)[0]
+        dims = 0 if name == "embedding" else given.get("dim")
         if dims is None or not first.dim():
             return False
-        dims = [dim % first.dim() for dim in ([dims] if isinstance(dims, int) else dims)]
-        is_whole_slice = name == "slice"  # It has kept the length.
-        return is_whole_slice or not set(dims) & set(self.padded_dims(first))
+        if any(dim % first.dim() in self.padded_dims(first) for dim in find(int, [dims])):
+            return False
+        are_aligned = all(self._padding_of(other) == self._padding_of(first) for other in others)
+        return name in _LOOKUPS or (name in _ALONG_A_DIM and are_aligned)
 
-
-_MEANS = {torch.mean, Tensor.mean}
-_SPREADS = {torch.var: False, Tensor.var: False, torch.std: True, Tensor.std: True}
-_LENGTH_READERS = {Tensor.__len__, Tensor.size, Tensor.numel, torch.numel, Tensor.nelement}
-
-
-class PaddedCalls(TorchFunctionMode):
-    """Deals with the calls that use a selection's length, which no operator shows."""
-
-    def __init__(self, padding: Padding) -> None:
-        super().__init__()
-        self._padding = padding
-
-    def __torch_function__(
-        self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        kwargs, padding = kwargs or {}, self._padding
-        if func in (torch.masked_select, Tensor.masked_select) and not kwargs:
-            data, mask = torch.broadcast_tensors(*args)
-            return data[mask]
-        if not (args and isinstance(args[0], Tensor) and padding.padded_dims(args[0])):
-            return func(*args, **kwargs)
-        if func in _MEANS:
-            return self._mean(*args, **kwargs)
-        if func in _SPREADS and len(args) == 1 and not kwargs:
-            terms = self._terms(args[0], 1)
-            variance = (args[0] - self._mean(args[0])).square().sum() / (terms - 1).clamp(min=0)
-            return variance.sqrt() if _SPREADS[func] else variance
-        result = func(*args, **kwargs)
-        reads_length = func in _LENGTH_READERS or isinstance(result, torch.Size)
-        if reads_length and not is_trusted(module_of(calling_frame())):
-            lengths = result if isinstance(result, torch.Size) else [result]
-            if any(n % padded == 0 for n in lengths for padded in padding.selections):
-                raise padding.refuse("the length")
-        return result
-
-    def _terms(self, x: Tensor, results: int) -> Tensor:
-        """How many real elements go into each of so many results."""
-        lengths = [x.shape[dim] for dim in self._padding.padded_dims(x)]
-        counts = [self._padding.selections[length].real_rows for length in lengths]
-        return math.prod(counts) * (x.numel() // math.prod(lengths) // results)  # type: ignore[return-value]
-
-    def _mean(self, x: Tensor, *args: int, **kwargs: int) -> Tensor:
-        total = x.sum(*args, **kwargs)  # type: ignore[call-overload]
-        kept = len(self._padding.padded_dims(total))
-        if kept == len(self._padding.padded_dims(x)):
-            return total / (x.numel() // total.numel())
-        if kept:
-            raise self._padding.refuse("mean")
-        return total / self._terms(x, total.numel())
+    def _padding_of(self, tensor: Tensor) -> dict[int, int]:
+        return {dim: tensor.shape[dim] for dim in self.padded_dims(tensor)}

@@ -17,7 +17,8 @@ from pyro_amp.jit.graph import Check, Graph, Value
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.numbers import Arithmetic, Number, Term, as_tensor, is_number, taking_stand_ins
 from pyro_amp.jit.observed_call import ObservedCall
-from pyro_amp.jit.padding import PaddedCalls, Padding
+from pyro_amp.jit.padded_calls import PaddedCalls
+from pyro_amp.jit.padding import Padding
 from pyro_amp.jit.passes import simplified
 from pyro_amp.jit.recorder import Recorder
 from pyro_amp.jit.refusal import Refusal
@@ -84,7 +85,7 @@ def record(
                     modes.enter_context(mode)
                 if taken_lengths is not None:
                     padding = modes.enter_context(Padding(run.recorder, taken_lengths))
-                    modes.enter_context(PaddedCalls(padding))
+                    modes.enter_context(PaddedCalls(padding, observer.watched_code))
                 result = function(*given)
             run.recorder.follow_random_state()
         finally:

@@ -267,6 +267,7 @@ def test_module_fields():
         fields | {upstream.RNN_NAMES, upstream.RNN_WEIGHTS, upstream.RNN_REFS}
         <= vars(nn.GRU(1, 1)).keys()
     )
+    assert vars(torch.distributions.Normal(0.0, 1.0)).keys() >= upstream.STORED_SHAPES
     assert vars(AutoNormal(print)).keys() >= upstream.BOOKKEEPING
     assert issubclass(nn.ConvTranspose2d, upstream.ConvBase) and issubclass(
         nn.InstanceNorm1d, upstream.NormBase

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pyro.distributions.transforms as transforms
@@ -153,6 +154,85 @@ def test_padding_never_shows(function, no_inductor):
 @pytest.mark.parametrize("name", EXACT_LENGTH)
 def test_other_uses_get_a_graph_for_each_length(name, no_inductor):
     assert follows_stock(program_of(EXACT_LENGTH[name], [30, 7, 25]), steps=7).compilations == 3
+
+
+def by_threshold(length_of):
+    return lambda x, mask: x[mask].sum() * (1 if length_of(x[mask]) >= 5 else -1)
+
+
+class Threshold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        ctx.save_for_backward(rows)
+        return rows.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (rows,) = ctx.saved_tensors
+        return grad * torch.ones_like(rows) * (1 if len(rows) >= 5 else -1)
+
+
+def hooked(x, mask):
+    rows = x[mask]
+    rows.register_hook(lambda grad: grad / min(len(grad) + 1, 10))
+    return rows.sum()
+
+
+class SignedByLength(dist.Normal):
+    def expand(self, batch_shape, _instance=None):
+        return dist.Normal(self.loc * (1 if batch_shape[0] >= 5 else -1), 1.0).expand(batch_shape)
+
+
+def expanded_by_pyro(x, mask):
+    fn = SignedByLength(x[:1].square(), 1.0).mask(x[mask] > 0)
+    return fn.log_prob(x[mask]).sum()
+
+
+def added_in_place(x, mask):
+    rows = x[mask][:, None]
+    return rows.clone().addmm_(rows, torch.ones(1, 1)).sum()
+
+
+def pairs(x, mask):
+    return torch.stack([x, 2 * x], 1)[mask]
+
+
+def filled_columns(x, mask):
+    rows = pairs(x, mask)
+    return rows.index_fill(1, (rows > 0).sum(1).clamp(max=1), 1.0).sum()
+
+
+def scattered_by_pairs(x, mask):
+    ranks = (x[mask][:, None] >= x[mask]).long()
+    return (
+        pairs(x, mask).scatter_add(1, ranks, torch.ones_like(ranks, dtype=x.dtype)).square().sum()
+    )
+
+
+# The length can decide something unseen, or padding can reach a result, but not at every length.
+RIGHT_AT_SOME_LENGTHS = {
+    "batch_shape": by_threshold(lambda rows: dist.Normal(rows, 1.0).batch_shape[0]),
+    "_batch_shape": by_threshold(lambda rows: dist.Normal(rows, 1.0)._batch_shape[0]),
+    "np.shape": by_threshold(lambda rows: np.shape(rows)[0]),
+    "nbytes": by_threshold(lambda rows: rows.nbytes // 4),
+    "a keyword": by_threshold(lambda rows: torch.numel(input=rows)),
+    "stride": by_threshold(lambda rows: torch.stack([rows, rows]).stride(0)),
+    "is_contiguous": lambda x, mask: x[mask].sum() * (1 + pairs(x, mask).t().is_contiguous()),
+    "custom backward": lambda x, mask: Threshold.apply(x[mask]),
+    "a hook": hooked,
+    "an argument from Pyro": expanded_by_pyro,
+    "a slice of a square": lambda x, mask: torch.outer(x[mask], x[mask])[:5].sum() / 10,
+    "addmm_": added_in_place,
+    "index_fill": filled_columns,
+    "scatter_add": scattered_by_pairs,
+    "a mean in float16": lambda x, mask: 1e4 / (x * 5000).half()[mask].mean().float().nan_to_num(1),
+}
+
+
+@pytest.mark.parametrize("counts", [[16, 3, 1, 40], [0, 3, 20]], ids=str)
+@pytest.mark.parametrize("name", RIGHT_AT_SOME_LENGTHS)
+def test_what_one_length_hides_is_right_at_the_others(name, counts, no_inductor):
+    follows_stock(program_of(RIGHT_AT_SOME_LENGTHS[name], counts), steps=5, most_graphs=4)
 
 
 def test_one_graph_serves_a_few_rows_of_many(no_inductor):
