@@ -113,8 +113,10 @@ INDEX_WRITES = frozenset(
 )
 # The modules through which a tensor's method, or `backward`, passes on its way to a function mode.
 FORWARDERS = ("torch.overrides", "torch._tensor", "torch.autograd")
-# Where a distribution keeps its shapes.
-STORED_SHAPES = frozenset({"_batch_shape", "_event_shape"})
+# The code behind a module's `to`, `float` and the like, which also looks at each `.grad`.
+MOVES_A_MODULE = getattr(_private("nn.Module._apply", None), "__code__", None)
+# Where a distribution or its support keeps a length.
+STORED_SHAPES = frozenset({"_batch_shape", "_event_shape", "_num_events", "upper_bound"})
 # The type of an operator such as `aten.add.Tensor`, for annotations.
 OpOverload = torch._ops.OpOverload
 
@@ -298,6 +300,7 @@ GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
 # Changes whenever the dict does, and takes no longer for a large one.
+version_of = attrgetter("_version")  # Counts the in-place changes to a tensor.
 dict_version = _private("_C._dynamo.guards.dict_version", partial(next, count()))
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 

@@ -1,11 +1,13 @@
 """Keeping one pass's gradients apart from those already accumulated."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from pyro_amp._internal._upstream import stored_params
+
+GRADIENT_HOOK_SETTERS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 
 
 def leaves_of(output: Tensor) -> list[Tensor]:
@@ -33,15 +35,11 @@ def accumulate(leaf: Tensor, grad: Tensor) -> None:
         held.add_(grad)
 
 
-def accesses_grad(func: Callable) -> bool:
-    """Whether this call, as a function mode gets it, reads, sets or deletes a `.grad`."""
-    return getattr(func, "__self__", None) is Tensor.grad
-
-
 class GradientStash:
     """Sets `.grad` aside, so that what comes next can be judged, then kept or dropped."""
 
     def __init__(self) -> None:
+        self.sums_seen: list[Tensor] = []  # See `note_overflow`.
         self._held: dict[Tensor, Tensor | None] = {}
 
     def hold(self, leaves: Iterable[Tensor]) -> None:
@@ -59,6 +57,18 @@ class GradientStash:
     def reveal(self, leaf: Tensor) -> None:
         """Get ready for other code to read or set `leaf.grad`."""
         self.hold([leaf])
+
+    def note_overflow(self, leaf: Tensor) -> None:
+        """Keep a number that is finite if `leaf.grad` is, which other code may be about to clip."""
+        if leaf.grad is not None:
+            self.sums_seen.append(leaf.grad.sum())
+
+    def count_as_new(self, leaves: Iterable[Tensor]) -> None:
+        """Give back what has been set aside for these, which this very pass has made."""
+        for leaf in leaves:
+            held, self._held[leaf] = self._held.get(leaf), None
+            if held is not None:
+                accumulate(leaf, held)
 
     def include(self, leaves: Iterable[Tensor]) -> None:
         """Count the gradients of leaves that did not exist at `hold` as new."""

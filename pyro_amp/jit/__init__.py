@@ -1,6 +1,7 @@
 """A compiler for functions of tensors. It knows nothing of Pyro. See docs/architecture.md."""
 
 from pyro_amp.jit.budget import Mode
+from pyro_amp.jit.callers import accesses_grad
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.effects import Effect
 from pyro_amp.jit.function import Jit
@@ -19,6 +20,7 @@ __all__ = [
     "Jit",
     "Mode",
     "Refusal",
+    "accesses_grad",
     "as_on_the_cpu",
     "check_mode",
     "is_recording",

@@ -30,6 +30,7 @@ class Host(NamedTuple):
     is_scratch: Callable[[object, str], bool] = lambda holder, name: False
     differentiates_later: bool = False  # Whether a `backward` may start from what a call stores.
     # Whether a graph can repeat the use of `.grad` or `backward` that others' code is now making.
+    # One that a mode of the host's makes in their place counts as the host's own.
     allows_gradient_use: Callable[[], bool] = lambda: True
 
     def snapshot(self, observer: Observer, args: tuple) -> Snapshot:

@@ -1,6 +1,7 @@
 """A real, eager call, watched so closely that it can be accounted for and undone."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -12,11 +13,10 @@ from torch.overrides import TorchFunctionMode
 from pyro_amp._internal import _upstream as upstream
 from pyro_amp._internal import random_state
 from pyro_amp._internal._upstream import OpOverload
-from pyro_amp._internal.gradients import accesses_grad
 from pyro_amp._internal.nested import find
 from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit.backends.costs import Work
-from pyro_amp.jit.callers import calling_frame, module_of
+from pyro_amp.jit.callers import accesses_grad, calling_frame, module_of
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.padding import selects_by_mask
@@ -31,8 +31,8 @@ _OTHER_THREAD = (
     "Give that thread a torch.Generator of its own.",
 )
 _USES_GRADIENTS = (
-    "the model calls `backward` or uses `.grad`, which a graph fills only later",
-    "Do that in the training loop, or use torch.autograd.grad or pyro.factor.",
+    "the step's own code calls `backward` or uses `.grad`, which a graph fills only later",
+    "Use torch.autograd.grad or pyro.factor, or train with AmpLoss(Trace_ELBO()).",
 )
 
 
@@ -156,7 +156,7 @@ class _OperatorLog(upstream.DispatchMode):
 
 
 class _FunctionLog(TorchFunctionMode):
-    """Notes what is no operator: `tensor.data = ...`, and others' use of `.grad` or `backward`."""
+    """Notes what the dispatcher misses: `tensor.data = ...`, and others' `.grad` and `backward`."""
 
     def __init__(self, sandbox: Sandbox, observer: Observer, host: Host) -> None:
         super().__init__()
@@ -170,11 +170,11 @@ class _FunctionLog(TorchFunctionMode):
             self.with_new_data.append(args[0])
             self._sandbox.on_roll_back(_SET_DATA, args[0], args[0].data)
         elif accesses_grad(func) or func is Tensor.backward or func is torch.autograd.backward:
-            frame, observer = calling_frame(), self._observer
+            frame, observer = calling_frame(sys._getframe()), self._observer
             is_foreign = not module_of(frame).startswith("pyro_amp.")
             if is_foreign and not self._host.allows_gradient_use():
                 where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
                 observer.unknown = observer.unknown or Refusal(*_USES_GRADIENTS, where)
             elif is_foreign and accesses_grad(func) and args[0].is_leaf:
-                observer.with_grad_in_use[id(args[0])] = args[0]
+                observer.grad_owners[id(args[0])] = args[0]
         return func(*args, **(kwargs or {}))

@@ -44,19 +44,19 @@ class PaddedCalls(TorchFunctionMode):
         sys.settrace(self._previous_tracer)
         super().__exit__(*exception)
 
-    def _is_users(self, frame: FrameType | None) -> bool:
+    def _is_user_frame(self, frame: FrameType | None) -> bool:
         return frame is not None and id(frame.f_code) in self._user_code
 
     def _on_call(self, frame: FrameType, event: str, argument: None) -> Tracer | None:
-        if not self._is_users(frame):
+        if not self._is_user_frame(frame):
             frame.f_trace_lines = False
-            return self._on_return if self._is_users(frame.f_back) else None
-        # Inside torch, as in a hook or a custom backward, this mode is off and shapes go unseen.
+            return self._on_return if self._is_user_frame(frame.f_back) else None
+        # Inside torch, as in a hook under `autograd.grad`, this mode is off and shapes go unseen.
         if self._is_inside_torch and self._padding.selections:
             self._padding.refuse("a hook or a custom backward")
-        elif not STORED_SHAPES.isdisjoint(frame.f_code.co_names):
+        elif not STORED_SHAPES.isdisjoint(frame.f_code.co_names + frame.f_code.co_consts):
             self._padding.refuse("a distribution's stored shape")
-        elif not self._is_users(frame.f_back):
+        elif not self._is_user_frame(frame.f_back):
             self._refuse_if_a_length(tuple(frame.f_locals.values()))
         return None
 
@@ -66,7 +66,7 @@ class PaddedCalls(TorchFunctionMode):
         return self._on_return
 
     def _refuse_if_a_length(self, value: object, depth: int = 3) -> None:
-        """The recorder remembers a refusal, and raises it once the call is over."""
+        """Or a multiple of one. This does not raise: the recorder does, once the call is over."""
         if type(value) is int:
             if value and any(value % padded == 0 for padded in self._padding.selections):
                 self._padding.refuse("the length")
@@ -82,9 +82,10 @@ class PaddedCalls(TorchFunctionMode):
             data, mask = torch.broadcast_tensors(*args)
             return data[mask]
         if args and isinstance(x := args[0], Tensor) and self._padding.padded_dims(x):
-            if func in _LAYOUT_READERS and self._is_users(calling_frame()):
+            if func in _LAYOUT_READERS and self._is_user_frame(calling_frame(sys._getframe())):
                 raise self._padding.refuse(func.__name__)
-            if x.dtype in (torch.float32, torch.float64):  # torch sums others in a wider type.
+            # torch sums narrower types in a wider one.
+            if (kwargs.get("dtype") or x.dtype) in (torch.float32, torch.float64):
                 if func in _MEANS:
                     return self._mean(*args, **kwargs)
                 if func in _SPREADS and len(args) == 1 and not kwargs:

@@ -42,7 +42,8 @@ _ALONG_A_DIM = frozenset(
     "logcumsumexp mean prod scatter scatter_add select sort split split_with_sizes std topk "
     "unbind var var_mean".split()
 )
-_LOOKUPS = frozenset({"embedding", "gather", "index_select"})  # Only their table must not be.
+# Their indices may be padded anywhere, but not the dimension in which they look up.
+_LOOKUPS = frozenset({"embedding", "gather", "index_select"})
 _NEED_ONLY_A_DTYPE = frozenset({"new_empty", "new_full", "new_ones", "new_zeros"})
 _TAKE_A_VALUE = frozenset({"fill", "full", "full_like", "masked_fill", "new_full", "scalar_tensor"})
 # What a reduction or a product is not changed by.

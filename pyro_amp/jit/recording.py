@@ -81,11 +81,12 @@ def record(
             for link, stand_in in stand_ins:
                 link.write(stand_in)
             with ExitStack() as modes:
-                for mode in (as_on_the_cpu(), run.recorder, run.escapes):
-                    modes.enter_context(mode)
+                modes.enter_context(as_on_the_cpu())
+                modes.enter_context(run.recorder)
                 if taken_lengths is not None:
                     padding = modes.enter_context(Padding(run.recorder, taken_lengths))
                     modes.enter_context(PaddedCalls(padding, observer.watched_code))
+                modes.enter_context(run.escapes)  # Last, as it keeps the others on in backward.
                 result = function(*given)
             run.recorder.follow_random_state()
         finally:

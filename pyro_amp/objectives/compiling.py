@@ -29,7 +29,7 @@ from pyro_amp.precision.keep import regions
 
 _IN_A_HANDLER = Refusal("it runs inside a Pyro handler", "Wrap the model or guide in it instead.")
 _NO_GRADIENTS = Refusal("gradients are off", "Remove no_grad.")
-# A pass keeps its gradients apart. This is True while it lets other code use a whole `.grad`.
+# A pass keeps its gradients apart. True during one access to a `.grad` that it has revealed.
 is_grad_revealed = ContextVar("is_grad_revealed", default=False)
 
 

@@ -168,6 +168,7 @@ class Objective:
         """Lower the loss scale until the gradients fit. If the loss does not, use float32."""
         self._jit.reporter.mode = call.elbo.compile
         take_pass = self._jit if call.elbo.compile else self._separate_pass
+        earlier = _marks_of_gradients()
         for scale in self.loss_scale.candidates():
             with Sandbox() as sandbox:
                 sandbox.save(call.carried())
@@ -179,6 +180,11 @@ class Objective:
                         self.loss_scale.worked_at(scale)
                     sandbox.keep()
                     return self._deliver(call, result)
+            if _marks_of_gradients() - earlier:
+                raise RuntimeError(
+                    "The model changes `.grad` itself, and redoing a step that overflowed float16 "
+                    "would repeat that. Use AmpLoss(Trace_ELBO()), or another dtype."
+                )
             if not math.isfinite(result.loss.item()):
                 break
         result = separate_pass(call, plate, None, self._advise, torch.float32)
@@ -263,6 +269,12 @@ def _is_finite(result: Pass | StepResult) -> bool:
         return result.is_finite()
     grads = [grad for param in result.params.values() if (grad := param.grad) is not None]
     return math.isfinite(total(result.loss)) and all_finite(grads)
+
+
+def _marks_of_gradients() -> set[tuple[int, int]]:
+    """A new one appears whenever a stored parameter's `.grad` is set or written to."""
+    grads = (param.grad for param in upstream.stored_params().values())
+    return {(id(grad), upstream.version_of(grad)) for grad in grads if grad is not None}
 
 
 def _may_use_float16(call: LossCall) -> bool:

@@ -20,7 +20,7 @@ from torch.distributions import constraints, transform_to
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal.gradients import accumulate
+from pyro_amp._internal.gradients import GRADIENT_HOOK_SETTERS, accumulate
 from pyro_amp._internal.nested import find
 from pyro_amp._internal.params import leaf_of
 from pyro_amp._internal.rows import Rows
@@ -31,7 +31,6 @@ _ELEMENTWISE = frozenset(
     | {"__rdiv__", "__rpow__", "__rsub__"}
 )
 _UNTRACKED = Tensor.detach, inspect.getattr_static(Tensor, "data").__get__
-_HOOKS = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook
 _DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 _INDEX_TYPES = torch.int64, torch.int32
 
@@ -103,6 +102,11 @@ class RowPicks(Messenger):
             dims = value.dim() - _coupled_dims(constraint), leaf.dim() - transform.domain.event_dim
             self._mode.follow(value, _Recipe(leaf, min(dims), (transform,)))
 
+    @property
+    def leaves(self) -> Iterable[Tensor]:
+        """The picked rows, each of which is a leaf."""
+        return self._mode.picked.keys()
+
     def gather(self, found: Iterable[tuple[Tensor, Tensor]]) -> list[Gradient]:
         """One gradient for each parameter, given leaves and their gradients, picks included."""
         picked, gradients = self._mode.picked, []
@@ -156,7 +160,7 @@ class _RowPickMode(TorchFunctionMode):
         if known is None or known[0]() is not source:
             return func(*args, **kwargs)
         recipe, name = known[1], getattr(func, "__name__", "")
-        if func in _HOOKS:
+        if func in GRADIENT_HOOK_SETTERS:
             self._note_hook(recipe.leaf)
         if (pick := _PICKS.get(func)) is not None:
             result = pick(lambda *where: self._take(recipe, *where), *args, **kwargs)

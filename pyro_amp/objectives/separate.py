@@ -68,6 +68,7 @@ class Pass(NamedTuple):
     subsampled: list[tuple[Tensor, int, Tensor]]  # A parameter, an axis, and the rows in use.
     parts: tuple = ()  # If the loss is given as several, of which `loss` is the sum.
     replaced: Sequence[Replacement] = ()
+    sums_seen: Sequence[Tensor] = ()  # They show an overflow that the loss has clipped away.
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -79,10 +80,11 @@ class Pass(NamedTuple):
 
     def is_finite(self) -> bool:
         replacements = [each.grad for each in self.replaced if each.grad is not None]
-        return math.isfinite(self.loss) and all_finite([*self.gradients.values(), *replacements])
+        tensors = [*self.gradients.values(), *replacements, *self.sums_seen]
+        return math.isfinite(self.loss) and all_finite(tensors)
 
     def deliver(self) -> bool:
-        """Add the gradients to `.grad` as autograd would. Returns whether it holds just these."""
+        """Leave in `.grad` what an eager pass would. Returns whether it holds just these."""
         for replacement in self.replaced:
             replacement.deliver()
         is_plain = not self.has_hooks and all(p.grad is None for p in self.params.values())
@@ -117,7 +119,7 @@ class HookHoldingStash(GradientStash):
     def __init__(self) -> None:
         super().__init__()
         self.hooks: dict[Tensor, list[tuple[dict, dict]]] = {}
-        self._revealed: dict[Tensor, Tensor | None] = {}  # Each with a copy of its earlier `.grad`.
+        self._revealed: dict[Tensor, Tensor | None] = {}  # With the copy that the loss changes.
         self._earlier: list[tuple[Tensor, Tensor]] = []
 
     def hold(self, leaves: Iterable[Tensor]) -> None:
@@ -138,7 +140,7 @@ class HookHoldingStash(GradientStash):
         self.hold([leaf])
         if leaf in self.hooks and is_recording():  # They would be in the graph, unguarded.
             raise Refusal(
-                "the loss uses the `.grad` of a parameter with hooks", "Use one or the other."
+                "the loss uses the `.grad` of a parameter with hooks", "Remove the hooks."
             )
         new = [grad for owner, grad in self.gradients() if owner is leaf]
         self._release_hooks(leaf)
@@ -190,6 +192,7 @@ def separate_pass(
         picks if call.picks_rows else nullcontext(),
     ):
         loss = (backward or call.backward)(policy, scale, stash, inspect)
+        stash.count_as_new(picks.leaves)  # The model may have called `backward` itself.
         found = picks.gather(stash.gradients())
         has_hooks, replaced = bool(stash.hooks), stash.replacements()
     names = {id(leaf): name for name, leaf in collector.params.items()}
@@ -216,4 +219,5 @@ def separate_pass(
         ],
         as_tensors(loss) if isinstance(loss, tuple) else (),
         replaced,
+        stash.sums_seen,
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cache
+from inspect import getattr_static
 from typing import Any
 
 import pyro.infer
@@ -15,9 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_amp._internal import _upstream as upstream
-from pyro_amp._internal.gradients import GradientStash, accesses_grad
+from pyro_amp._internal.gradients import GRADIENT_HOOK_SETTERS, GradientStash
 from pyro_amp._internal.sandbox import Sandbox
-from pyro_amp.jit import is_recording
+from pyro_amp.jit import accesses_grad, is_recording
 from pyro_amp.objectives.compiling import is_grad_revealed
 from pyro_amp.objectives.masks import MaskedValues
 from pyro_amp.objectives.passes import Inspector, Loss, LossCall, backward, total
@@ -25,6 +26,7 @@ from pyro_amp.precision.policy import Policy
 
 NO_VALUE = 0.0  # In place of the infinity that `TraceTailAdaptive_ELBO` reports for every step.
 JIT_CLASSES = tuple(kind for name, kind in vars(pyro.infer).items() if name.startswith("JitTrace"))
+_GET_GRAD = getattr_static(Tensor, "grad").__get__
 _running: ContextVar[tuple[Any, Policy, Inspector | None]] = ContextVar("running")
 
 
@@ -74,6 +76,10 @@ def update_in_place(before: dict[str, Tensor]) -> None:
             upstream.store_param(name, old, upstream.stored_constraints()[name])
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.requires_grad
+
+
 class StashedBackward(TorchFunctionMode):
     """Hands the loss's backward passes to our `backward`, and shows it all of `.grad`."""
 
@@ -85,8 +91,13 @@ class StashedBackward(TorchFunctionMode):
         self, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         options = dict(kwargs or {})
-        if accesses_grad(func) and args[0].is_leaf and args[0].requires_grad:
-            self._stash.reveal(args[0])
+        if func in GRADIENT_HOOK_SETTERS and _is_trained(args[0]):
+            # A hook that the loss may remove again must run now, on the revealed `.grad`.
+            self.__torch_function__(_GET_GRAD, types, args[:1])
+        elif accesses_grad(func) and _is_trained(args[0]):
+            self._stash.reveal(leaf := args[0])
+            if self._scale is not None and self._policy.used_float16:
+                self._stash.note_overflow(leaf)
             token = is_grad_revealed.set(True)
             try:
                 return func(*args, **options)

@@ -29,6 +29,14 @@ def test_names_of_baselines_and_of_scoring_functions():
     assert {name for home in homes for name in vars(home)} >= upstream.SCORING_FUNCTIONS
 
 
+def test_a_tensor_counts_its_changes():
+    assert upstream.version_of(torch.ones(2).add_(1).mul_(2)) == 2
+
+
+def test_moving_a_module_looks_at_gradients():
+    assert "grad" in upstream.MOVES_A_MODULE.co_names
+
+
 def test_transforms_are_noticed():
     seen = [upstream.is_transforming()]
     torch.func.vmap(lambda x: seen.append(upstream.is_transforming()) or x)(torch.ones(2))
@@ -267,7 +275,8 @@ def test_module_fields():
         fields | {upstream.RNN_NAMES, upstream.RNN_WEIGHTS, upstream.RNN_REFS}
         <= vars(nn.GRU(1, 1)).keys()
     )
-    assert vars(torch.distributions.Normal(0.0, 1.0)).keys() >= upstream.STORED_SHAPES
+    choice = torch.distributions.Categorical(torch.ones(2))
+    assert {*vars(choice), *vars(choice.support)} >= upstream.STORED_SHAPES
     assert vars(AutoNormal(print)).keys() >= upstream.BOOKKEEPING
     assert issubclass(nn.ConvTranspose2d, upstream.ConvBase) and issubclass(
         nn.InstanceNorm1d, upstream.NormBase

@@ -20,6 +20,11 @@ def written_back(x, mask):
     return result.square().sum()
 
 
+def with_a_hook(x, mask):
+    x.register_hook(lambda grad: grad / len(grad))
+    return x[mask].sum()
+
+
 def masked_likelihood(x, mask):
     with pyro.plate("rows"):
         pyro.sample("y", dist.LogNormal(x.mean(), x[mask]), obs=x.detach()[mask])
@@ -36,11 +41,13 @@ ONE_GRAPH = {
     "masked_select": lambda x, mask: x.masked_select(mask).sqrt().sum(),
     "nonzero": lambda x, mask: x[mask.nonzero()[:, 0]].sqrt().sum(),
     "written back": written_back,
+    "a hook on all rows": with_a_hook,
     "a masked likelihood": masked_likelihood,
 }
 NEED_ROWS = {
     "mean": lambda x, mask: x[mask].log().mean(),
     "mean of rows": lambda x, mask: torch.outer(x, x[:3])[mask].mean(0).square().sum(),
+    "a share": lambda x, mask: (x[mask] > 0.3).mean(dtype=torch.float32) * x.sum(),
     "median": lambda x, mask: x[mask].median(),
     "std": lambda x, mask: x[mask].std(),
     "max": lambda x, mask: x[mask].max() - x[mask].amin(),
@@ -213,6 +220,7 @@ def scattered_by_pairs(x, mask):
 RIGHT_AT_SOME_LENGTHS = {
     "batch_shape": by_threshold(lambda rows: dist.Normal(rows, 1.0).batch_shape[0]),
     "_batch_shape": by_threshold(lambda rows: dist.Normal(rows, 1.0)._batch_shape[0]),
+    "getattr": by_threshold(lambda rows: getattr(dist.Normal(rows, 1.0), "_batch_shape")[0]),  # noqa: B009
     "np.shape": by_threshold(lambda rows: np.shape(rows)[0]),
     "nbytes": by_threshold(lambda rows: rows.nbytes // 4),
     "a keyword": by_threshold(lambda rows: torch.numel(input=rows)),

@@ -9,6 +9,7 @@ from pyro.infer import SVI, Trace_ELBO
 
 import pyro_amp
 from pyro_amp import AmpLoss, AmpTraceELBO
+from pyro_amp.objectives.separate import Replacement
 
 pytestmark = pytest.mark.usefixtures("c_backend")
 
@@ -143,6 +144,79 @@ def test_clipping_in_place_keeps_the_tensor_that_is_in_grad():
 
     assert history(loop, AmpLoss, in_loss=USES["clips in place"])[1].compile_status.compiled
     assert len(addresses) == 1
+
+
+@pytest.mark.parametrize("wrap", [WAYS["ours"][0], AmpLoss], ids=["ours", "wrapped"])
+def test_moving_a_module_to_where_it_is_is_no_such_use(wrap, monkeypatch):
+    monkeypatch.setattr(Replacement, "deliver", None)
+    assert history(stepping, wrap, lambda net: net.to("cpu").float())[1].compile_status.compiled
+
+
+def test_a_hook_that_the_loss_adds_and_removes():
+    def with_a_hook(net):
+        with net.weight.register_hook(lambda grad: 3 * grad):
+            net.weight.sum().backward()
+
+    expected, _ = history(accumulating, lambda elbo: elbo, in_loss=with_a_hook)
+    found, loss = history(accumulating, AmpLoss, in_loss=with_a_hook)
+    torch.testing.assert_close(found, expected)
+    assert loss.compile_status.compiled
+
+
+def test_a_models_backward_reaches_picked_rows():
+    def model():
+        table, rows = pyro.param("table", torch.ones(6, 2)), torch.tensor([1, 2])
+        (table[rows] - 30).square().sum().backward()
+        pyro.factor("fit", -table[rows].square().sum())
+
+    def table(svi):
+        pyro.clear_param_store()
+        for _ in range(6):
+            svi.step()
+        return pyro.param("table")
+
+    by_rows = pyro_amp.optim.SGD({"lr": 0.01}, row_wise=True)
+    found = table(pyro_amp.SVI(model, no_guide, by_rows, AmpTraceELBO()))
+    expected = table(SVI(model, no_guide, pyro.optim.SGD({"lr": 0.01}), Trace_ELBO()))
+    torch.testing.assert_close(found, expected)
+
+
+def overflowing(make_loss, in_model=lambda net: None):
+    """The last of some gradients, which overflow float16 at the first loss scales."""
+    pyro.clear_param_store()
+    pyro.set_rng_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Linear(128, 128))
+    x, y = torch.randn(256, 128), torch.randn(256, 128) + 300
+
+    def model():
+        in_model(pyro.module("net", net))
+        pyro.factor("fit", -(net(x) - y).square().sum() / 100)
+
+    class Cleaning(Trace_ELBO):
+        def loss_and_grads(self, *args):
+            loss = super().loss_and_grads(*args)
+            for param in net.parameters():
+                param.grad.nan_to_num_(0, 0, 0)
+            return loss
+
+    loss = make_loss(Cleaning())
+    for _ in range(5):
+        net.zero_grad()
+        loss.loss_and_grads(model, no_guide)
+    return net[0].bias.grad
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_loss_that_cleans_gradients_hides_no_overflow(compile):
+    found = overflowing(lambda elbo: AmpLoss(elbo, dtype=torch.float16, compile=compile))
+    torch.testing.assert_close(found, overflowing(lambda elbo: elbo), rtol=0.01, atol=2)
+
+
+def test_float16_does_not_repeat_a_models_backward():
+    with pytest.raises(RuntimeError, match="AmpLoss"):
+        overflowing(
+            lambda elbo: AmpTraceELBO(dtype=torch.float16), lambda net: net[0].bias.sum().backward()
+        )
 
 
 def test_complex_gradients_accumulate():

@@ -81,7 +81,7 @@ class Observer:
         self.received: set[int] = set()  # As arguments of watched functions.
         self.lines: dict[int, str] = {}  # Where each object was first written to.
         self.loose_names: set[str] = set()  # Attributes that were asked of we know not what.
-        self.with_grad_in_use: dict[int, Tensor] = {}  # Leaves whose `.grad` the call uses.
+        self.grad_owners: dict[int, Tensor] = {}  # Leaves whose `.grad` the call uses.
         self.uses_reflection = self.has_imported = False
         self.watched_code: dict[int, CodeType] = {}
         self.trusted_code: dict[int, tuple[CodeType, dict]] = {}  # Each with its globals.

@@ -98,7 +98,7 @@ class Snapshot:
         self._vocabulary = vocabulary_of(trusted, tuple(observer.watched_code.values()))
         self._pending: deque = deque((root, Depth.NAMED, None) for root in observer.roots.values())
         self._pending += [(table, Depth.BY_LIBRARY, None) for table in tables]
-        self._pending += [(leaf, Depth.NAMED, None) for leaf in observer.with_grad_in_use.values()]
+        self._pending += [(leaf, Depth.NAMED, None) for leaf in observer.grad_owners.values()]
         for value in arguments:
             is_followed = id(value) in observer.received and isinstance(value, CONTAINERS)
             self._pending.append((value, Depth.NAMED if is_followed else Depth.BY_LIBRARY, None))
@@ -158,7 +158,7 @@ class Snapshot:
             self.tensor_names.update(name for name in fields if name[0] != "_")
         self.tensor_names.discard("unconstrained")  # Pyro's link from a value to its parameter.
         links = [Link(tensor, FIELD, name) for name in self.tensor_names.intersection(fields)]
-        if id(tensor) in observer.with_grad_in_use:
+        if id(tensor) in observer.grad_owners:
             links.append(Link(tensor, ATTRIBUTE, "grad"))
         for link in links:
             self._note(link, Depth.BY_USER, where)
