@@ -299,8 +299,8 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 gradient_hooks = attrgetter(*GRADIENT_HOOKS)
 
-# Changes whenever the dict does, and takes no longer for a large one.
 version_of = attrgetter("_version")  # Counts the in-place changes to a tensor.
+# Changes whenever the dict does, and takes no longer for a large one.
 dict_version = _private("_C._dynamo.guards.dict_version", partial(next, count()))
 _TensorGuards = _private("_C._dynamo.guards.TensorGuards", None)
 

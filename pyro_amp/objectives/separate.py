@@ -121,6 +121,7 @@ class HookHoldingStash(GradientStash):
         self.hooks: dict[Tensor, list[tuple[dict, dict]]] = {}
         self._revealed: dict[Tensor, Tensor | None] = {}  # With the copy that the loss changes.
         self._earlier: list[tuple[Tensor, Tensor]] = []
+        self._versions: dict[Tensor, int] = {}  # Of the gradients that are set aside.
 
     def hold(self, leaves: Iterable[Tensor]) -> None:
         for leaf in self.hooks:  # A hook sees each backward pass apart.
@@ -129,6 +130,8 @@ class HookHoldingStash(GradientStash):
                 leaf.grad = None
         super().hold(leaves := [leaf for leaf in leaves if leaf not in self._revealed])
         for leaf in leaves:
+            if (held := self._held[leaf]) is not None:
+                self._versions.setdefault(held, upstream.version_of(held))
             for hooks in filter(None, upstream.gradient_hooks(leaf)):
                 self.hooks.setdefault(leaf, []).append((hooks, hooks.copy()))
                 hooks.clear()
@@ -152,6 +155,10 @@ class HookHoldingStash(GradientStash):
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         found = *self._earlier, *super().gradients()
         return [(leaf, grad) for leaf, grad in found if leaf not in self._revealed]
+
+    def was_bypassed(self) -> bool:
+        """Whether a gradient that is set aside has been written to, as through a flat buffer."""
+        return any(upstream.version_of(held) != then for held, then in self._versions.items())
 
     def replacements(self) -> list[Replacement]:
         return [
@@ -195,6 +202,8 @@ def separate_pass(
         stash.count_as_new(picks.leaves)  # The model may have called `backward` itself.
         found = picks.gather(stash.gradients())
         has_hooks, replaced = bool(stash.hooks), stash.replacements()
+    if is_recording() and stash.was_bypassed():
+        raise Refusal("the step changes a `.grad` through another tensor", "Use `param.grad`.")
     names = {id(leaf): name for name, leaf in collector.params.items()}
     gradients: dict[str, Tensor] = {}
     for position, (leaf, grad, _) in enumerate(found):

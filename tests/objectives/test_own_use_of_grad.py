@@ -163,6 +163,18 @@ def test_a_hook_that_the_loss_adds_and_removes():
     assert loss.compile_status.compiled
 
 
+def test_a_loss_that_changes_grad_through_another_tensor_is_not_compiled():
+    buffer = torch.zeros(4)
+
+    def loop(loss, model):
+        pyro.poutine.trace(model).get_trace()
+        pyro.param("net$$$weight").grad = buffer[:3].view(1, 3)
+        return accumulating(loss, model)
+
+    _, loss = history(loop, AmpLoss, in_loss=lambda net: buffer.clamp_(-1, 1))
+    assert "another tensor" in loss.compile_status.reason and buffer.abs().max() == 1
+
+
 def test_a_models_backward_reaches_picked_rows():
     def model():
         table, rows = pyro.param("table", torch.ones(6, 2)), torch.tensor([1, 2])
