@@ -52,7 +52,7 @@ def _seconds(action) -> float:
     return time.perf_counter() - start
 
 
-def _ours(name: str, compile: str = "auto") -> tuple:
+def _ours(name: str, compile: str | bool = "auto") -> tuple:
     model, guide, args = workload_named(name)()
     torch.set_num_threads(1)  # Some libraries change it as they load.
     elbo = pyro_amp.AmpTraceELBO(compile=compile)
@@ -86,7 +86,8 @@ def steady(name: str, steps: int) -> dict:
 
 def watched(name: str, steps: int) -> dict:
     """A fit whose steps are long enough to time one by one."""
-    svi, args, elbo = _ours(name)
+    # With many tensors, the default would wait for longer than `PATIENCE` before it compiles.
+    svi, args, elbo = _ours(name, True if name.isdigit() else "auto")
     clock, backends = Clock(), []
 
     def callback(step: int, loss: float) -> bool:
