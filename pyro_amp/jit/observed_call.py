@@ -20,7 +20,7 @@ from pyro_amp.jit.callers import accesses_grad, calling_frame, module_of
 from pyro_amp.jit.devices import as_on_the_cpu
 from pyro_amp.jit.host import Host
 from pyro_amp.jit.padding import selects_by_mask
-from pyro_amp.jit.refusal import Refusal
+from pyro_amp.jit.refusal import Refusal, user_line
 from pyro_amp.jit.state.changes import sort_changes, undo_in
 from pyro_amp.jit.state.libraries import LibraryState
 from pyro_amp.jit.state.observer import Observer, unwatchable
@@ -173,8 +173,7 @@ class _FunctionLog(TorchFunctionMode):
             frame, observer = calling_frame(sys._getframe()), self._observer
             is_foreign = not module_of(frame).startswith("pyro_amp.")
             if is_foreign and not self._host.allows_gradient_use():
-                where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                observer.unknown = observer.unknown or Refusal(*_USES_GRADIENTS, where)
+                observer.unknown = observer.unknown or Refusal(*_USES_GRADIENTS, user_line(frame))
             elif is_foreign and accesses_grad(func) and args[0].is_leaf:
                 observer.grad_owners[id(args[0])] = args[0]
         return func(*args, **(kwargs or {}))

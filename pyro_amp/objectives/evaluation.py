@@ -17,7 +17,8 @@ from pyro_amp._internal.sandbox import Sandbox
 from pyro_amp.jit import Jit, Refusal
 from pyro_amp.objectives import compiling
 from pyro_amp.objectives.passes import Inspector, Loss, LossCall, as_tensors, backward
-from pyro_amp.objectives.separate import HookHoldingStash, Params, Pass, separate_pass
+from pyro_amp.objectives.separate import Params, Pass, separate_pass
+from pyro_amp.objectives.stash import HookHoldingStash
 from pyro_amp.precision.policy import Policy
 
 EAGER_CALLS = 32  # About what a recording costs. So many are often all that a held-out loss gets.

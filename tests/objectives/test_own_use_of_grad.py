@@ -9,7 +9,7 @@ from pyro.infer import SVI, Trace_ELBO
 
 import pyro_amp
 from pyro_amp import AmpLoss, AmpTraceELBO
-from pyro_amp.objectives.separate import Replacement
+from pyro_amp.objectives.stash import Replacement
 
 pytestmark = pytest.mark.usefixtures("c_backend")
 

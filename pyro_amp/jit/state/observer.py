@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pyro_amp._internal.garbage import gc_paused
 from pyro_amp.jit import structure
+from pyro_amp.jit.callers import module_of
 from pyro_amp.jit.numbers import Number
 from pyro_amp.jit.refusal import Refusal, summary
 from pyro_amp.jit.state import trust
@@ -131,7 +132,7 @@ class Observer:
                 self._is_importing = self.has_imported = True
                 frame.f_trace_lines = False
                 return self._on_import
-            module = frame.f_globals.get("__name__") or ""
+            module = module_of(frame)
             if not (trust.is_trusted(module) or module.startswith("namedtuple_")):
                 return self._watch(frame, module)
             self.trusted_code[key] = code, frame.f_globals
@@ -363,7 +364,7 @@ def _blame(frame: FrameType) -> tuple[str, str | None]:
         if frame.f_trace_opcodes and frame.f_trace:
             frames.append(frame)
         frame = frame.f_back  # type: ignore[assignment]
-    own = [f for f in frames if not trust.is_standard_library(f.f_globals.get("__name__") or "")]
+    own = [f for f in frames if not trust.is_standard_library(module_of(f))]
     blamed = next((f for f in own if not f.f_code.co_filename.startswith(_INSTALLED)), None)
     blamed = blamed or next(iter(own or frames), sys._getframe())
     inner = frames[: frames.index(blamed)] if blamed in frames else []
@@ -374,7 +375,7 @@ def _blame(frame: FrameType) -> tuple[str, str | None]:
 def _is_called_by_watched_code(frame: FrameType) -> bool:
     caller = frame.f_back
     while caller is not None and caller.f_trace is None:
-        module = caller.f_globals.get("__name__") or ""
+        module = module_of(caller)
         if module.partition(".")[0] not in trust.PURE_MODULES:
             return False
         caller = caller.f_back
